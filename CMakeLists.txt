@@ -1,0 +1,117 @@
+cmake_minimum_required(VERSION 3.22)
+project(Cupola VERSION 0.1.0 LANGUAGES CXX)
+
+option(CUPOLA_PYTHON "Build the extension module cupola._C" ON)
+option(CUPOLA_TESTS "Build the tests" ON)
+set(CUPOLA_PACKAGE_DIR ${PROJECT_SOURCE_DIR}/python/cupola CACHE PATH "Where libcupola and cupola._C are written")
+
+include(cmake/Toolchain.cmake)
+include(cmake/Torch.cmake)
+include(cmake/Embed.cmake)
+
+# TorchScript is deprecated, so a later torch may come without it.
+set(has_torchscript OFF)
+if(EXISTS ${TORCH_ROOT}/include/torch/csrc/jit/backends/backend.h)
+  set(has_torchscript ON)
+endif()
+option(CUPOLA_TORCHSCRIPT "Build the TorchScript backend" ${has_torchscript})
+
+add_library(cupola_settings INTERFACE)
+target_include_directories(cupola_settings INTERFACE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+# The folders that use no torch header still take fmt from torch's.
+target_include_directories(cupola_settings SYSTEM INTERFACE ${TORCH_ROOT}/include)
+target_compile_options(cupola_settings INTERFACE -Wall -Wextra -Wno-missing-field-initializers)
+
+# Only what runs on every call, or in the compiler's inner loops, repays -O2's build time.
+# Further arguments are subfolders that are built apart.
+function(cupola_folder name optimization)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${name}/*.cpp)
+  foreach(subfolder IN LISTS ARGN)
+    list(FILTER sources EXCLUDE REGEX "/${subfolder}/[^/]*$")
+  endforeach()
+  if(NOT sources)
+    file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+    set(sources ${PROJECT_BINARY_DIR}/empty.cpp)
+  endif()
+  add_library(cupola_${name} OBJECT ${sources})
+  target_compile_options(cupola_${name} PRIVATE ${optimization})
+  target_link_libraries(cupola_${name} PUBLIC cupola_settings)
+endfunction()
+
+cupola_folder(ir -O2)
+cupola_folder(scheduler -O1)
+cupola_folder(kernels -O1)
+cupola_folder(runtime -O2)
+cupola_folder(backend -O1 backend/recording backend/saved backend/torchscript)
+# GCC takes the spare room of each c10::SmallVector, and of a std::variant, for an uninitialised value.
+set(quiet_spare_room $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+target_compile_options(cupola_runtime PRIVATE ${quiet_spare_room})
+cupola_embed(cupola_kernels ${PROJECT_SOURCE_DIR}/kernels accumulators.h scalars.h cuda/*.cuh cpu/helpers/*.h)
+
+# Most of the front ends' build time goes to torch's headers, so each is compiled as one unit.
+set(in_groups UNITY_BUILD ON UNITY_BUILD_MODE GROUP
+  UNITY_BUILD_CODE_BEFORE_INCLUDE "// NOLINTNEXTLINE(bugprone-suspicious-include)")
+add_library(cupola_front_ends OBJECT)
+set_target_properties(cupola_front_ends PROPERTIES ${in_groups})
+target_compile_options(cupola_front_ends PRIVATE -O1 ${quiet_spare_room} $<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overflow>)
+target_link_libraries(cupola_front_ends PUBLIC cupola_settings)
+function(cupola_front_end name)
+  file(GLOB sources CONFIGURE_DEPENDS backend/${name}/*.cpp ${ARGN})
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${name})
+  target_sources(cupola_front_ends PRIVATE ${sources})
+endfunction()
+
+cupola_front_end(recording)
+cupola_front_end(saved)
+if(CUPOLA_TORCHSCRIPT)
+  cupola_front_end(torchscript register.cpp)
+endif()
+
+add_library(cupola SHARED)
+target_link_libraries(cupola
+  PUBLIC cupola_settings torch_cpu c10
+  PRIVATE cupola_ir cupola_scheduler cupola_kernels cupola_runtime cupola_backend cupola_front_ends
+          Threads::Threads ${CMAKE_DL_LIBS})
+target_link_options(cupola PRIVATE LINKER:--build-id=sha1 LINKER:-Bsymbolic-functions)
+cupola_place_in_package(cupola)
+include(cmake/Package.cmake)
+
+file(GLOB binding_sources CONFIGURE_DEPENDS python/binding/*.cpp)
+if(NOT CUPOLA_TORCHSCRIPT)
+  list(FILTER binding_sources EXCLUDE REGEX "/torchscript\\.cpp$")
+endif()
+if(CUPOLA_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  Python_add_library(cupola_python MODULE WITH_SOABI ${binding_sources})
+  target_compile_options(cupola_python PRIVATE -O1)
+  target_link_libraries(cupola_python PRIVATE cupola torch_python)
+  set_target_properties(cupola_python PROPERTIES OUTPUT_NAME _C CXX_VISIBILITY_PRESET hidden)
+  set_target_properties(cupola_python PROPERTIES ${in_groups})
+  set_source_files_properties(python/binding/model.cpp python/binding/program.cpp python/binding/torchscript.cpp
+    python/binding/values.cpp PROPERTIES UNITY_GROUP values)
+  set_source_files_properties(python/binding/module.cpp PROPERTIES
+    COMPILE_DEFINITIONS CUPOLA_TORCHSCRIPT=$<BOOL:${CUPOLA_TORCHSCRIPT}>)
+  cupola_place_in_package(cupola_python)
+  file(CONFIGURE OUTPUT ${CUPOLA_PACKAGE_DIR}/torch_version.txt CONTENT "${TORCH_VERSION}\n")
+endif()
+
+# It links libtorch, which brings the CUDA library if torch has one.
+if(CUPOLA_TORCHSCRIPT AND EXISTS ${PROJECT_SOURCE_DIR}/bench)
+  add_executable(time_cpp EXCLUDE_FROM_ALL bench/time_cpp.cpp)
+  target_compile_options(time_cpp PRIVATE -O2 ${quiet_spare_room})
+  target_link_libraries(time_cpp PRIVATE cupola torch Threads::Threads)
+  target_link_options(time_cpp PRIVATE -s LINKER:--no-as-needed)
+endif()
+
+# Never built here. It gives clang-tidy the flags for files that have builds of their own.
+file(GLOB built_elsewhere CONFIGURE_DEPENDS examples/cpp/*.cpp test/saved/*.cpp)
+if(built_elsewhere)
+  add_library(cupola_built_elsewhere OBJECT EXCLUDE_FROM_ALL ${built_elsewhere})
+  target_include_directories(cupola_built_elsewhere SYSTEM PRIVATE ${TORCH_ROOT}/include/torch/csrc/api/include)
+  target_link_libraries(cupola_built_elsewhere PRIVATE cupola_settings)
+endif()
+
+if(CUPOLA_TESTS)
+  enable_testing()
+  add_subdirectory(test)
+endif()

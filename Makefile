@@ -1,0 +1,99 @@
+PYTHON := .venv/bin/python
+JOBS ?= $(shell nproc)
+# Installed only where no torch is found.
+TORCH ?= torch==2.11.*
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+PROVIDE := python3 tools/environment.py
+RUN := PYTHONPATH=$(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH)) $(PYTHON)
+SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h' '*.cuh')
+# Helper files are text for the kernels' compilers, and do not stand alone.
+UNITS = $(filter-out test/host_cuda/prelude/% $(GROUPED),$(filter %.cpp,$(SOURCES))) $(GROUPS)
+# The files that CMake compiles in groups are checked in those groups.
+GROUPS = $(shell find build/CMakeFiles -path '*/Unity/*.cxx')
+GROUPED = $(patsubst $(CURDIR)/%,%,$(shell cut -s -d '"' -f 2 $(GROUPS) /dev/null))
+
+.PHONY: demo test fuzz test-vllm test-vllm-engine vllm-environment build develop environment lint lint-tools format tidy clean
+
+demo: build develop
+	$(RUN) examples/demo.py
+
+test: build develop
+	@$(PROVIDE) pytest xdist=pytest-xdist numpy --optional transformers torchao
+	ctest --test-dir build --output-on-failure
+	$(RUN) -m pytest -q -n $(JOBS) --maxprocesses 4 $(PYTEST_ARGS)
+
+VLLM := 0.20.2
+VLLM_PYTHON := .venv-vllm/bin/python
+VLLM_PIP := $(VLLM_PYTHON) -m pip install --quiet --no-compile
+VLLM_CPU := .venv-vllm/vllm-$(VLLM)-cpu
+# vLLM reports no usage, and looks for no address of its own.
+VLLM_PYTEST := VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1 $(VLLM_PYTHON) -m pytest -q $(PYTEST_ARGS)
+
+test-vllm: vllm-environment
+	PYTHONPATH= $(VLLM_PYTEST) test/real_vllm/test_settings.py test/real_vllm/test_compile_stack.py
+
+test-vllm-engine: vllm-environment $(VLLM_CPU)
+	PYTHONPATH=$(CURDIR)/$(VLLM_CPU) $(VLLM_PYTEST) test/real_vllm/test_engine.py
+
+# Builds Cupola against the torch that vLLM pins, and installs it as a user would.
+vllm-environment: .venv-vllm/vllm-$(VLLM)
+	PYTHONPATH= MAX_JOBS=$(JOBS) $(VLLM_PIP) --no-build-isolation --no-deps . ./test/real_vllm/platform
+
+# It borrows the torch of .venv if that is the right one. vLLM sets no upper limit on transformers, so we do.
+.venv-vllm/vllm-$(VLLM): | environment
+	CUPOLA_VENV=.venv-vllm BASE_PYTHON=$(CURDIR)/$(PYTHON) $(PROVIDE) pytest
+	$(VLLM_PIP) vllm==$(VLLM) 'transformers==5.7.*'
+	touch $@
+
+$(VLLM_CPU): | .venv-vllm/vllm-$(VLLM)
+	JOBS=$(JOBS) tools/build_vllm_cpu.sh $(VLLM_PYTHON) $(VLLM) $@
+
+FUZZ_SECONDS ?= 60
+TORCH_ROOT = $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])")
+READER = $(addprefix backend/saved/,container.cpp description.cpp formula.cpp json.cpp trace_json.cpp) $(wildcard ir/index*.cpp)
+
+build/fuzz_reader: test/saved/fuzz_reader.cpp $(READER) | build/build.ninja
+	clang++ -std=c++20 -O1 -gline-tables-only -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
+	  -DFMT_HEADER_ONLY -I. -isystem $(TORCH_ROOT)/include $^ -o $@ -L$(TORCH_ROOT)/lib -Wl,-rpath,$(TORCH_ROOT)/lib -lc10
+
+# The seeds are the sample files, and their descriptions alone.
+fuzz: build/fuzz_reader
+	mkdir -p build/corpus && cp test/saved/*.cupola build/corpus
+	for sample in build/corpus/*.cupola; do grep -ao '{"device":"[a-z]*","graph".*]}' $$sample > $$sample.json; done
+	cd build && ./fuzz_reader -max_total_time=$(FUZZ_SECONDS) -timeout=5 -print_final_stats=1 corpus
+
+environment:
+	@$(PROVIDE) 'torch=$(TORCH)' 'setuptools=setuptools>=70.1' cmake ninja
+
+build/build.ninja: | environment
+	cmake -S . -B build -G Ninja -DPython_EXECUTABLE=$(CURDIR)/$(PYTHON)
+
+# TARGETS picks some of: cupola cupola_python cupola_host_cuda compiler_test runtime_test time_cpp
+build: build/build.ninja
+	cmake --build build -j $(JOBS) $(if $(TARGETS),--target $(TARGETS))
+
+# Registers python/cupola and its entry point in .venv. It builds nothing and needs no network.
+develop: environment
+	@$(PYTHON) -c 'import importlib.metadata as m; m.version("cupola")' 2> /dev/null || \
+	  CUPOLA_PREBUILT=1 $(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --no-index -e .
+
+lint-tools: environment
+	@$(PROVIDE) ruff mypy numpy 'clang_format=clang-format==14.*' 'clang_tidy=clang-tidy==22.*'
+
+lint: lint-tools tidy
+	clang-format --dry-run --Werror $(SOURCES)
+	ruff check
+	ruff format --check
+	mypy
+
+tidy: lint-tools build/build.ninja
+	printf '%s\n' $(UNITS) | xargs -P $(JOBS) -n 1 clang-tidy -p build --quiet
+
+format: lint-tools
+	clang-format -i $(SOURCES)
+	ruff check --fix-only
+	ruff format
+
+clean:
+	rm -rf build python/cupola/*.so python/cupola/torch_version.txt python/cupola/cmake python/cupola/include

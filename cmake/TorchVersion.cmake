@@ -1,0 +1,12 @@
+# Sets `variable` to the major and minor version of the LibTorch in `root`, such as 2.11.
+function(cupola_torch_version root variable)
+  set(header ${root}/include/torch/headeronly/version.h)
+  if(NOT EXISTS ${header})
+    message(FATAL_ERROR "Cupola needs torch 2.11 or later, but ${root} holds an older one, or none.")
+  endif()
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${header})
+  file(STRINGS ${header} lines REGEX "^#define TORCH_VERSION_(MAJOR|MINOR) ")
+  string(REGEX MATCHALL "[0-9]+" numbers "${lines}")
+  list(JOIN numbers . version)
+  set(${variable} ${version} PARENT_SCOPE)
+endfunction()

@@ -1,0 +1,31 @@
+"""Has CMake build libcupola and cupola._C against the installed torch."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).resolve().parent
+
+
+class BuildWithCMake(build_ext):  # type: ignore[misc]
+    def run(self) -> None:
+        if shutil.which("cmake") is None:
+            sys.exit("cupola: the build needs CMake 3.22 or later; run `pip install cmake ninja`")
+        package = Path(self.get_ext_fullpath("cupola._C")).resolve().parent
+        generator = ["-G", "Ninja"] if shutil.which("ninja") else []
+        settings = [f"-DPython_EXECUTABLE={sys.executable}", f"-DCUPOLA_PACKAGE_DIR={package}", "-DCUPOLA_TESTS=OFF"]
+        # The folder may remember another environment's Python.
+        Path(self.build_temp, "CMakeCache.txt").unlink(missing_ok=True)
+        subprocess.run(["cmake", "-S", ROOT, "-B", self.build_temp, *generator, *settings], check=True)
+        jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
+        subprocess.run(["cmake", "--build", self.build_temp, "-j", jobs], check=True)
+
+
+# `make build` has put the libraries in python/cupola already, so `make develop` sets this.
+prebuilt = os.environ.get("CUPOLA_PREBUILT") == "1"
+setup(ext_modules=[] if prebuilt else [Extension("cupola._C", sources=[])], cmdclass={"build_ext": BuildWithCMake})
