@@ -1,0 +1,135 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ir/graph.h"
+
+namespace cupola {
+
+using ScalarId = int;
+constexpr ScalarId kNoScalar = -1;
+
+// The two Role::Loop variables of every kernel.
+constexpr int kRow = 0;
+constexpr int kColumn = 1;
+
+enum class ScalarKind : uint8_t {
+  Literal,
+  IndexValue,   // `index`, as I64.
+  Nonnegative,  // index >= 0.
+  Load,         // Element `index` of `buffer`; zero where `guard` is false.
+  Random,       // Draw `number` from the seed operands[0], at position `index`.
+  Map,
+  Require,  // operands[0], after checking operands[1] wherever `guard` holds.
+  Reduce,   // `fold` of operands[0] over all columns.
+  Scan,     // `fold` of operands[0] over the columns up to this one.
+};
+
+// One value at one point of a kernel's iteration space. In `index`, Role::Indirect variable k is scalar k.
+struct Scalar {
+  ScalarKind kind = ScalarKind::Literal;
+  DType dtype = DType::F32;
+  std::vector<ScalarId> operands;
+  ScalarId guard = kNoScalar;
+  Op op = Op::Cast;
+  Fold fold = Fold::Sum;
+  Fault fault = Fault::None;
+  int buffer = -1;
+  int number = 0;
+  Literal literal;
+  Index index;
+
+  bool operator==(const Scalar&) const = default;
+};
+
+// The operands, the guard, and the scalars that `index` reads.
+std::vector<ScalarId> inputs_of(const Scalar& scalar);
+
+struct Store {
+  int buffer = 0;
+  Index address;
+  ScalarId value = kNoScalar;
+  ScalarId guard = kNoScalar;
+  Update update = Update::Distinct;
+  bool per_column = false;  // Else once for each row.
+  bool in_place = false;    // The kernel may read this element's old value, through this buffer or another.
+};
+
+std::vector<ScalarId> inputs_of(const Store& store);
+
+struct Buffer {
+  NodeId slot = kNoNode;
+  DType dtype = DType::F32;
+  bool by_value = false;  // A number, or a CPU tensor in a GPU kernel: the elements it loads are arguments.
+  bool written = false;
+  bool shared = false;  // Another buffer of this kernel may have the same memory.
+};
+
+enum class KernelKind : uint8_t {
+  Pointwise,  // One column.
+  Row,        // Reductions whose columns are neighbours in memory, in any number of stages.
+  Column,     // One stage of reductions whose rows are neighbours in memory.
+  Scan,       // One scan.
+  Matmul,     // One sum of an activation times a weight, each widened to F32. The rows are the results.
+};
+
+// How a matmul's rows fall into axes. The activation is the same for all features, and the weight for all tokens.
+struct MatmulAxes {
+  Index batches = 1;
+  Index tokens = 1;
+  Index features = 1;
+  bool tokens_innermost = false;
+};
+
+std::string_view name_of(KernelKind kind);
+
+// A fused node: scalars and stores over `rows` by `columns` points. It knows no hardware.
+// Axes are flattened into these two, so kernels fuse across reshapes; addresses take them apart again.
+struct Kernel {
+  std::string name;  // An identifier made from its operators.
+  KernelKind kind = KernelKind::Pointwise;
+  bool along_rows = false;  // As in Node.
+  Place place;
+  Index rows = 1;
+  Index columns = 1;
+  // The position of each point among all of them, in the memory order of what is reduced.
+  Index element;
+  MatmulAxes matmul;
+  std::vector<Buffer> buffers;
+  std::vector<Scalar> scalars;  // Each comes after its inputs.
+  std::vector<Store> stores;
+  std::vector<int> origins;
+
+  Index row() const { return Index::variable(Role::Loop, kRow, rows); }
+  Index column() const { return Index::variable(Role::Loop, kColumn, columns); }
+};
+
+// Every index expression in the scalars and the stores.
+std::vector<Index> indices_of(const Kernel& kernel);
+// The kernel with `row` in place of its row variable.
+Kernel at_row(Kernel kernel, const Index& row);
+// Marks the given scalars and all that they are computed from.
+std::vector<bool> reachable_from(const Kernel& kernel, std::vector<ScalarId> roots);
+std::string text_of(const Kernel& kernel);
+
+// One sweep over a row's columns.
+struct Pass {
+  std::vector<ScalarId> row_values;  // The per-row scalars that its per-column work reads.
+  std::vector<ScalarId> folds;       // The reductions or the scan that it feeds.
+  std::vector<int> stores;           // Per-column stores, by position in Kernel::stores.
+};
+
+// The scalars that the pass folds or stores.
+std::vector<ScalarId> work_of(const Kernel& kernel, const Pass& pass);
+
+// A kernel's work in the order that its reductions force.
+struct Stages {
+  std::vector<bool> per_column;  // For each scalar.
+  std::vector<Pass> passes;
+  std::vector<int> row_stores;  // Done after the last pass.
+};
+
+Stages stages_of(const Kernel& kernel);
+
+}  // namespace cupola
