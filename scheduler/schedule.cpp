@@ -1,0 +1,79 @@
+#include "scheduler/schedule.h"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+#include <set>
+
+#include "scheduler/cpu_schedule.h"
+#include "scheduler/cuda_schedule.h"
+#include "scheduler/matmul.h"
+
+namespace cupola {
+namespace {
+
+// Leaves room for the threads of the last block, which compute indices past the end.
+constexpr int64_t kLargestNarrowIndex = INT32_MAX - (int64_t{1} << 24);
+
+bool needs_wide_indices(const Kernel& kernel, const std::vector<Index>& indices, Sizes sizes) {
+  const auto too_large = [&](const Index& index) { return magnitude(index, sizes) > kLargestNarrowIndex; };
+  // A matmul never counts through all its points, but its slices may each leave a copy of the results.
+  const Index points = kernel.rows * (kernel.kind == KernelKind::Matmul ? kMostSlices : max(kernel.columns, 1));
+  return too_large(points) || too_large(kernel.columns) || std::ranges::any_of(indices, too_large);
+}
+
+// Only the symbols that shape addresses are looked at, so a batch size that merely counts rows makes no variants.
+std::vector<std::pair<int, int>> useful_multiples(const Kernel& kernel, std::vector<Index> indices, int vector,
+                                                  Sizes sizes) {
+  indices.push_back(kernel.columns);
+  std::set<int> symbols;
+  for (const Index& index : indices) {
+    const bool already_whole = index.is_uniform() && index.known_multiple() % vector == 0;
+    if (already_whole) continue;
+    for_each_atom(index, [&](const Atom& atom) {
+      if (atom.kind == AtomKind::Symbol) symbols.insert(atom.id);
+    });
+  }
+  std::vector<std::pair<int, int>> multiples;
+  for (const int symbol : symbols) {
+    // Twice the vector keeps both halves of a chunked tensor whole.
+    for (const int factor : {2 * vector, vector}) {
+      if (factor == 1 || sizes[symbol] % factor != 0) continue;
+      multiples.emplace_back(symbol, factor);
+      break;
+    }
+  }
+  return multiples;
+}
+
+}  // namespace
+
+std::string_view name_of(Family family) {
+  return std::array{
+      "pointwise", "tiled", "persistent", "looped", "split", "column", "scan", "matmul"}[static_cast<size_t>(family)];
+}
+
+std::vector<Schedule> schedules_for(const Kernel& kernel, const Target& target, const Situation& situation) {
+  std::vector<Schedule> schedules =
+      target.is_cuda ? cuda_schedules(kernel, target, situation) : cpu_schedules(kernel, target, situation);
+  const std::vector<Index> indices = indices_of(kernel);
+  const bool wide = !target.is_cuda || needs_wide_indices(kernel, indices, situation.sizes);
+  for (Schedule& schedule : schedules) {
+    schedule.wide = wide;
+    schedule.aligned = target.is_cuda ? situation.aligned : std::vector<bool>(kernel.buffers.size());
+    if (schedule.vector > 1) schedule.multiples = useful_multiples(kernel, indices, schedule.vector, situation.sizes);
+  }
+  return schedules;
+}
+
+Index with_multiples(const Index& index, const Schedule& schedule) {
+  if (schedule.multiples.empty()) return index;
+  return substitute(index, [&](const Atom& atom) -> std::optional<Index> {
+    if (atom.kind != AtomKind::Symbol) return std::nullopt;
+    const auto found = std::ranges::find(schedule.multiples, atom.id, &std::pair<int, int>::first);
+    if (found == schedule.multiples.end()) return std::nullopt;
+    return found->second * (Index::symbol(atom.id, atom.range) / found->second);
+  });
+}
+
+}  // namespace cupola
