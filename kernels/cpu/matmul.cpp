@@ -1,0 +1,198 @@
+// The first phase computes the activation, as F32. In the second, a block computes its weights panel by panel into the
+// first-level cache, and multiplies each panel by all its tokens.
+// Where a memory element packs several weights, a vector takes the same one of each element, so that it needs no
+// shuffle. A span is the Schedule::period vectors that cover the same elements.
+#include "scheduler/matmul.h"
+
+#include "kernels/cpu/families.h"
+
+namespace cupola {
+namespace {
+
+constexpr int kBlockTokens = 64;
+// Panels of 16 KB at most: four features by many columns, or a few columns by many features.
+constexpr int kAlongFeatures = 4;
+constexpr int kAlongVectors = 64;
+constexpr int kAcrossColumns = 16;
+constexpr int kAcrossVectors = 16;
+
+class Matmul {
+ public:
+  Matmul(Writer& out, Kernel& kernel, Phases& phases)
+      : out_(out),
+        phases_(phases),
+        across_(out.schedule().across),
+        lanes_(out.schedule().vector),
+        period_(out.schedule().period),
+        batches_(kernel.matmul.batches),
+        tokens_(kernel.matmul.tokens),
+        parts_(parts_of_matmul(kernel)),
+        pitch_(spans_in(out.columns(), column_period()) * lanes_ * column_period()),
+        vector_(vector_type(DType::F32, lanes_)) {
+    const Index batch = out.variable("batch", batches_);
+    kernel = for_token(kernel, batch, out.variable("token", tokens_));
+  }
+
+  Index print() {
+    print_activation();
+    across_ ? print_across() : print_along();
+    return batches_ * tokens_ * pitch_ * size_of(DType::F32);
+  }
+
+ private:
+  using Work = std::function<void(const Index& first, const std::string& slot, const std::string& count)>;
+
+  int column_period() const { return across_ ? 1 : period_; }
+  Index spans_in(const Index& extent, int period) const { return ceil_div(extent, Index(lanes_) * period); }
+
+  // Calls `work` for each vector of the spans from `start` to `stop`. `slot` counts them from `start`.
+  // A vector's count may be 0 or less.
+  void each_vector(const Index& extent, int period, const std::string& start, const std::string& stop,
+                   const Work& work) {
+    const int length = lanes_ * period;
+    const auto print_span = [&](const Index& spans, bool whole) {
+      const Index first = length * out_.variable("span", spans);
+      for (int phase = 0; phase < period; ++phase) {
+        out_.open("");
+        if (!whole)
+          out_.line("const idx count = {};", out_.text(min(ceil_div(extent - first - phase, period), lanes_)));
+        work(first + phase, fmt::format("(span - {}) * {} + {}", start, period, phase), whole ? "" : "count");
+        out_.close();
+      }
+      out_.close();
+    };
+    const std::string whole_spans = out_.text(extent / length);
+    if (!(extent / length == 0)) {
+      out_.open("for (idx span = {}; span < least({}, {}); ++span)", start, stop, whole_spans);
+      print_span(extent / length, true);
+    }
+    if (extent % length == 0) return;
+    out_.open("for (idx span = {}; span < {}; ++span)", whole_spans, stop);
+    print_span(spans_in(extent, period), false);
+  }
+
+  // Prints "target = factor", widened, with zeros past the end.
+  void assign(const std::string& target, ScalarId factor, const Points& points) {
+    if (!points.count.empty()) {
+      out_.line("{} = {}{{}};", target, vector_);
+      out_.open("if (count > 0)");
+    }
+    Body body(out_, points);
+    const std::string value = fmt::format("cast<f32>({})", body.vector(factor));
+    out_.line("{} = {};", target, points.count.empty() ? value : fmt::format("zero_from({}, count)", value));
+    if (!points.count.empty()) out_.close();
+  }
+
+  void print_activation() {
+    const Index block = phases_.open(batches_ * tokens_, out_.columns());
+    const std::string batch = out_.text(block / max(tokens_, 1));
+    out_.line("const idx batch = {}, token = {};", batch, out_.text(block % max(tokens_, 1)));
+    const int period = column_period();
+    each_vector(out_.columns(), period, "0", out_.text(spans_in(out_.columns(), period)),
+                [&](const Index& first, const std::string& slot, const std::string& count) {
+                  out_.line("{} widened;", vector_);
+                  assign("widened", parts_.activation, {0, first, Points::Along::Columns, lanes_, count, period});
+                  const std::string row = out_.text(block * pitch_);
+                  out_.line("store<4>((f32*){} + {} + ({}) * {}, widened);", out_.workspace(), row, slot, lanes_);
+                });
+    phases_.close();
+  }
+
+  // Declares the block's tokens, their activations `x` and their sums, and returns the number of its features.
+  Index open_block(int features, int vectors) {
+    const Shape grid = {batches_, ceil_div(tokens_, kBlockTokens), ceil_div(out_.rows(), features)};
+    const std::vector<Index> block =
+        unflatten(phases_.open(product(grid), out_.columns() * features), grid, all_axes(3));
+    out_.line("const idx batch = {}, token = 0;", out_.text(block[0]));
+    out_.line("const idx first_token = {};", out_.text(block[1] * kBlockTokens));
+    const std::string tokens = out_.text(tokens_);
+    out_.line("const idx tokens = least({} - first_token, {});", tokens, kBlockTokens);
+    const std::string pitch = out_.text(pitch_);
+    out_.line("const f32* x = (const f32*){} + (batch * {} + first_token) * {};", out_.workspace(), tokens, pitch);
+    out_.line("{} sums[{}][{}];", vector_, kBlockTokens, vectors);
+    out_.line("for (idx row = 0; row < tokens; ++row) LANES({}) sums[row][lane] = {}{{}};", vectors, vector_);
+    return out_.define("tile", grid[2], out_.text(block[2]));
+  }
+
+  void finish(const Points& points, const std::string& total) {
+    Body body(out_, points);
+    body.bind(parts_.sum, {total, points.lanes});
+    body.store(all_axes(static_cast<int>(out_.kernel().stores.size())));
+  }
+
+  void print_along() {
+    const Index first = kAlongFeatures * open_block(kAlongFeatures, kAlongFeatures);
+    const std::string spans = out_.text(spans_in(out_.columns(), period_));
+    out_.open("for (idx start = 0; start < {}; start += {})", spans, kAlongVectors / period_);
+    out_.line("const idx stop = least(start + {}, {});", kAlongVectors / period_, spans);
+    out_.line("{} panel[{}][{}];", vector_, kAlongFeatures, kAlongVectors);
+    out_.open("for (idx row = 0; row < {}; ++row)", kAlongFeatures);
+    const std::string last = out_.text(out_.rows() - 1);
+    const Index feature =
+        out_.define("feature", out_.rows(), fmt::format("least({} + row, {})", out_.text(first), last));
+    each_vector(out_.columns(), period_, "start", "stop",
+                [&](const Index& column, const std::string& slot, const std::string& count) {
+                  assign(fmt::format("panel[row][{}]", slot), parts_.weight,
+                         {feature, column, Points::Along::Columns, lanes_, count, period_});
+                });
+    out_.close();
+    out_.line("multiply_along(sums, panel, (stop - start) * {}, x + start * {}, {}, tokens);", period_,
+              lanes_ * period_, out_.text(pitch_));
+    out_.close();
+
+    const bool whole = out_.rows() % kAlongFeatures == 0;
+    if (!whole) out_.line("const idx count = least({}, {});", out_.text(out_.rows() - first), kAlongFeatures);
+    out_.open("for (idx token = first_token; token < first_token + tokens; ++token)");
+    out_.line("const auto total = lane_totals(sums[token - first_token]);");
+    finish({first, 0, Points::Along::Rows, kAlongFeatures, whole ? "" : "count"}, "total");
+    out_.close();
+    phases_.close();
+  }
+
+  void print_across() {
+    open_block(kAcrossVectors * lanes_, kAcrossVectors);
+    const std::string spans = out_.text(spans_in(out_.rows(), period_));
+    out_.line("const idx start = tile * {0}, stop = least(start + {0}, {1});", kAcrossVectors / period_, spans);
+    const std::string columns = out_.text(out_.columns());
+    out_.line("{} panel[{}][{}] = {{}};", vector_, kAcrossColumns, kAcrossVectors);
+    out_.open("for (idx top = 0; top < {}; top += {})", columns, kAcrossColumns);
+    out_.line("const idx depth = least({} - top, {});", columns, kAcrossColumns);
+    out_.open("for (idx row = 0; row < depth; ++row)");
+    const Index column = out_.define("column", out_.columns(), "top + row");
+    each_vector(out_.rows(), period_, "start", "stop",
+                [&](const Index& feature, const std::string& slot, const std::string& count) {
+                  assign(fmt::format("panel[row][{}]", slot), parts_.weight,
+                         {feature, column, Points::Along::Rows, lanes_, count, period_});
+                });
+    out_.close();
+    out_.line("multiply_across(sums, panel, depth, x + top, {}, tokens);", out_.text(pitch_));
+    out_.close();
+
+    out_.open("for (idx token = first_token; token < first_token + tokens; ++token)");
+    each_vector(out_.rows(), period_, "start", "stop",
+                [&](const Index& feature, const std::string& slot, const std::string& count) {
+                  if (!count.empty()) out_.line("if (count <= 0) continue;");
+                  finish({feature, 0, Points::Along::Rows, lanes_, count, period_},
+                         fmt::format("sums[token - first_token][{}]", slot));
+                });
+    out_.close();
+    phases_.close();
+  }
+
+  Writer& out_;
+  Phases& phases_;
+  bool across_;
+  int lanes_;
+  int period_;
+  Index batches_;
+  Index tokens_;
+  MatmulParts parts_;
+  Index pitch_;  // From one token's activations to the next one's.
+  std::string vector_;
+};
+
+}  // namespace
+
+Index print_matmul(Writer& out, Kernel& kernel, Phases& phases) { return Matmul(out, kernel, phases).print(); }
+
+}  // namespace cupola

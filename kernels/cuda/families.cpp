@@ -1,0 +1,56 @@
+#include "kernels/cuda/families.h"
+
+namespace cupola::cuda {
+
+std::string count_within(Writer& out, const Index& extent, const Index& first, int lanes) {
+  if (extent.known_multiple() % lanes == 0) return "";
+  out.line("const int count = least({}, {});", out.text(extent - first), lanes);
+  return "count";
+}
+
+RowPlace place_in_row(Writer& out, int lanes, int threads) {
+  if (lanes >= threads) {
+    const int sharing = lanes / threads;
+    Index row = out.define("row", out.rows(), fmt::format("block_index() / {}", sharing));
+    Index player = out.define("player", lanes,
+                              fmt::format("block_index() % {} * {} + thread_index() % {}", sharing, threads, threads));
+    return {std::move(row), std::move(player), out.rows() * sharing};
+  }
+  const int rows = threads / lanes;
+  Index row = out.define("row", out.rows(), fmt::format("idx(block_index()) * {} + thread_index() / {}", rows, lanes));
+  Index player = out.define("player", lanes, fmt::format("thread_index() % {}", lanes));
+  if (out.rows().known_multiple() % rows != 0) out.line("if (row >= {}) return;", out.text(out.rows()));
+  return {std::move(row), std::move(player), ceil_div(out.rows(), rows)};
+}
+
+int accumulator_bytes(const Kernel& kernel, ScalarId fold) {
+  const Scalar& scalar = kernel.scalars[fold];
+  if (scalar.fold == Fold::ArgMax || scalar.fold == Fold::ArgMin) return 16;
+  return size_of(scalar.dtype) * (scalar.fold == Fold::Deviation ? 3 : 1);
+}
+
+void Held::sweep(Writer& out, const EachStep& each_step, const std::vector<ScalarId>& keep,
+                 const std::function<void(Body&)>& work) {
+  if (keep.empty() && !work) return;
+  const int lanes = out.schedule().vector;
+  std::map<ScalarId, Body::Variable> added;
+  for (const ScalarId id : keep) {
+    const std::string name = out.fresh("held");
+    out.line("{} {}[{}];", vector_type(out.kernel().scalars[id].dtype, lanes), name, steps_);
+    added[id] = {name + "[step]", lanes};
+  }
+  each_step([&](Body& body) {
+    for (const auto& [id, array] : arrays_) {
+      // A value that is the same in all lanes has to stay so, or the addresses that it feeds lose their vectors.
+      body.bind(id, array.lanes == lanes ? array : Body::Variable{fmt::format("pick({}, 0)", array.name), 1});
+    }
+    for (auto& [id, array] : added) {
+      out.line("{} = {};", array.name, body.vector(id));
+      array.lanes = body.value(id).lanes;
+    }
+    if (work) work(body);
+  });
+  arrays_.merge(added);
+}
+
+}  // namespace cupola::cuda

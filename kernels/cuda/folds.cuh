@@ -1,0 +1,155 @@
+// Merging accumulators across threads. Lanes always merge with their neighbours first, then pairs with pairs, so the
+// tree is the same whether a thread, a warp, a block or several blocks do the merging.
+
+//: add_each
+template <class A, class T, int N>
+INLINE void add_each(A& fold, const Vec<T, N>& v, idx column, int count = N) {
+  LANES (N)
+    if (lane < count) fold.add(pick(v, lane), literal<i64>(column + lane));
+}
+
+//: each_word
+// The accumulator whose words are `change(word, number)` of this one's.
+template <class A, class Change>
+INLINE A each_word(A fold, Change change) {
+  u32 words[sizeof(A) / 4];
+  memcpy(words, &fold, sizeof(A));
+  LANES (int(sizeof(A) / 4)) words[lane] = change(words[lane], lane);
+  memcpy(&fold, words, sizeof(A));
+  return fold;
+}
+
+//: fold_warp
+// Every thread gets the total of the COUNT neighbours that it is among.
+template <int COUNT, int DISTANCE = 1, class A>
+INLINE A fold_warp(A fold) {
+  if constexpr (DISTANCE < COUNT) {
+    const A other = each_word(fold, [](u32 word, int) { return shuffle_xor(word, DISTANCE); });
+    const bool second = !A::kSymmetric && (thread_index() & DISTANCE) != 0;
+    A first = second ? other : fold;
+    first.merge(second ? fold : other);
+    return fold_warp<COUNT, 2 * DISTANCE>(first);
+  } else {
+    return fold;
+  }
+}
+
+//: share_of
+template <int COUNT, class A>
+INLINE A fold_run(const A* partials) {
+  if constexpr (COUNT == 1) {
+    return partials[0];
+  } else {
+    A first = fold_run<COUNT / 2>(partials);
+    first.merge(fold_run<COUNT / 2>(partials + COUNT / 2));
+    return first;
+  }
+}
+// This thread's part of COUNT partial results that THREADS threads are about to merge.
+template <int COUNT, int THREADS, class A>
+INLINE A share_of(const A* partials) {
+  const u32 thread = thread_index() % THREADS;
+  if constexpr (COUNT < THREADS) {
+    return thread < COUNT ? partials[thread] : A::start();
+  } else {
+    return fold_run<COUNT / THREADS>(partials + thread * (COUNT / THREADS));
+  }
+}
+
+//: fold_partials
+// Every thread gets the total. A few are quicker to read than to shuffle.
+template <int COUNT, class A>
+INLINE A fold_partials(const A* partials) {
+  constexpr int kThreads = COUNT <= 8 ? 1 : COUNT < 32 ? COUNT : 32;
+  return fold_warp<kThreads>(share_of<COUNT, kThreads>(partials));
+}
+
+//: post_to_cluster
+// Puts the warp's result at `slot` in the shared memory of every block.
+template <int BLOCKS, class A>
+INLINE void post_to_cluster(A* slot, const A& fold) {
+  const u32 rank = thread_index() % 32;
+  if (rank >= BLOCKS) return;
+  each_word(fold, [&](u32 word, int number) {
+    write_remote(slot, number, rank, word);
+    return word;
+  });
+}
+
+//: fold_down
+// Merges DEPTH accumulators that lie ACROSS threads apart into the first, by halves.
+template <int ACROSS, int DEPTH, class A>
+INLINE void fold_down(A& fold, u64* exchange) {
+  if constexpr (DEPTH > 1) {
+    constexpr u32 kHalf = ACROSS * DEPTH / 2;
+    const u32 thread = thread_index();
+    if (thread >= kHalf && thread < 2 * kHalf) scratch<A>(exchange)[thread - kHalf] = fold;
+    sync_block();
+    if (thread < kHalf) fold.merge(scratch<A>(exchange)[thread]);
+    sync_block();
+    fold_down<ACROSS, DEPTH / 2>(fold, exchange);
+  }
+}
+
+//: scan_tile
+// The inclusive scan of the vectors of COUNT neighbouring threads, after `carry`, which then takes in their total.
+template <int COUNT, class A, class T, int N>
+INLINE Vec<T, N> scan_tile(Vec<T, N> v, A& carry, A* partials) {
+  constexpr u32 kInWarp = COUNT < 32 ? COUNT : 32;
+  const u32 me = thread_index() % 32, place = me % kInWarp;
+  const auto from = [](const A& fold, u32 lane) {
+    return each_word(fold, [=](u32 word, int) { return shuffle(word, lane); });
+  };
+  A through = A::start();
+  LANES (N) {
+    through.add(pick(v, lane), {});
+    set(v, lane, get(through.result(), 0));
+  }
+  A before = carry;
+  if constexpr (COUNT > 1) {
+    STEPS (5) {
+      if (1U << step >= kInWarp) continue;
+      const A earlier = from(through, place >= 1U << step ? me - (1 << step) : me);
+      if (place >= 1U << step) through.merge(earlier);
+    }
+    const A previous = from(through, place > 0 ? me - 1 : me);
+    if constexpr (COUNT > 32) {
+      if (me == 31) partials[thread_index() / 32] = through;
+      sync_block();
+      A warps_before = through = A::start();
+      STEPS (COUNT / 32) {
+        if (u32(step) == thread_index() / 32) warps_before = through;
+        through.merge(partials[step]);
+      }
+      before.merge(warps_before);
+      sync_block();
+    } else {
+      through = from(through, me - place + kInWarp - 1);
+    }
+    if (place > 0) before.merge(previous);
+  }
+  carry.merge(through);
+  LANES (N) {
+    A total = before;
+    total.add(pick(v, lane), {});
+    set(v, lane, get(total.result(), 0));
+  }
+  return v;
+}
+
+//: carry_through
+// One warp replaces each of `count` totals by the merge, in order, of those before it.
+template <class A>
+INLINE void carry_through(A* totals, idx count) {
+  const u32 me = thread_index() % 32;
+  A carry = A::start();
+  for (idx first = 0; first < count; first += 32) {
+    const A mine = first + me < count ? totals[first + me] : A::start();
+    A before = carry;
+    LANES (32) {
+      if (u32(lane) == me) before = carry;
+      carry.merge(each_word(mine, [=](u32 word, int) { return shuffle(word, lane); }));
+    }
+    if (first + me < count) totals[first + me] = before;
+  }
+}

@@ -1,0 +1,192 @@
+// All that generated CUDA knows of the GPU, apart from C's math functions. The tests have a twin for the host.
+// clang-format off
+using u8 = unsigned char;
+using i8 = signed char;
+using u16 = unsigned short;
+using i16 = short;
+using u32 = unsigned;
+using i32 = int;
+using u64 = unsigned long long;
+using i64 = long long;
+using f32 = float;
+using f64 = double;
+#define INLINE __device__ __forceinline__
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL(count) PRAGMA(unroll count)
+#define LANES(count) _Pragma("unroll") for (int lane = 0; lane < (count); ++lane)
+#define STEPS(count) _Pragma("unroll") for (int step = 0; step < (count); ++step)
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+INLINE u32 thread_index() { return threadIdx.x; }
+INLINE u32 block_index() { return blockIdx.x; }
+INLINE u32 f32_bits(f32 x) { return __float_as_uint(x); }
+INLINE f32 f32_from(u32 bits) { return __uint_as_float(bits); }
+INLINE u64 f64_bits(f64 x) { return __double_as_longlong(x); }
+INLINE f64 f64_from(u64 bits) { return __longlong_as_double(bits); }
+
+//: wait_for_predecessor
+// Waits until the kernel before this one has ended and its writes can be seen. No kernel lets the next one start
+// before it ends: blocks that are placed while others still run end up spread unevenly.
+INLINE void wait_for_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+//: FAULT
+#define FAULT(number, message) __assertfail("cupola: " message, "generated kernel", 0, __func__, 1)
+
+//: SHARED sync_block
+// An array that the block's threads share.
+#define SHARED(type, name, count) __shared__ __align__(16) type name[count]
+INLINE void sync_block() { __syncthreads(); }
+
+//: shuffle
+// The word of another thread of the warp. Threads that have returned take no part, and are never asked.
+INLINE u32 shuffle(u32 word, u32 from_lane) { return __shfl_sync(~0U, word, from_lane); }
+
+//: shuffle_xor
+INLINE u32 shuffle_xor(u32 word, int distance) { return __shfl_xor_sync(~0U, word, distance); }
+
+//: CLUSTER_KERNEL cluster_arrive cluster_wait sync_cluster write_remote
+#define CLUSTER_KERNEL(threads, blocks) extern "C" __global__ void __cluster_dims__(blocks) __launch_bounds__(threads)
+// The two halves of a barrier that orders no memory.
+INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;"); }
+INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
+// Writes word `number` of a shared object, in the copy that block `rank` of the cluster has.
+INLINE void write_remote(void* object, int number, u32 rank, u32 word) {
+  u32 remote;
+  asm volatile("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(u32(__cvta_generic_to_shared(object)) + 4 * number), "r"(rank));
+  asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(remote), "r"(word) : "memory");
+}
+
+//: Words read_words write_words read_block misalignment
+template <int N> struct alignas(4 * N) Words { u32 word[N]; };
+// One access of 1, 2 or 4 words, `offset` bytes after `pointer`. It must be aligned to its size.
+template <int N> INLINE Words<N> read_words(const void* pointer, int offset) {
+  return *reinterpret_cast<const Words<N>*>(static_cast<const u8*>(pointer) + offset);
+}
+template <int N> INLINE void write_words(void* pointer, int offset, Words<N> words) {
+  *reinterpret_cast<Words<N>*>(static_cast<u8*>(pointer) + offset) = words;
+}
+INLINE int misalignment(const void* pointer) { return u32(reinterpret_cast<u64>(pointer)) % 16; }
+// 16 aligned bytes, of which at least one belongs to the tensor. The others share its page, so they can be read.
+INLINE Words<4> read_block(const void* pointer, int offset) { return read_words<4>(pointer, offset); }
+
+//: read_ahead
+// As read_words<4>, but the cache fetches the whole line: memory is slow to deliver its two halves apart.
+INLINE Words<4> read_ahead(const void* pointer) {
+  Words<4> w;
+  asm volatile("ld.global.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(w.word[0]), "=r"(w.word[1]), "=r"(w.word[2]), "=r"(w.word[3]) : "l"(pointer));
+  return w;
+}
+
+//: read_remote
+// 16 aligned bytes of a shared object, from the copy that block `rank` of the cluster has.
+INLINE Words<4> read_remote(const void* object, int offset, u32 rank) {
+  u32 remote;
+  Words<4> w;
+  asm volatile("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(u32(__cvta_generic_to_shared(object)) + offset), "r"(rank));
+  asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(w.word[0]), "=r"(w.word[1]), "=r"(w.word[2]), "=r"(w.word[3]) : "r"(remote) : "memory");
+  return w;
+}
+
+//: mma
+// The warp adds a 16 by 16 matrix times a 16 by 8 one, of bf16 (BRAIN) or f16, in the fragments of PTX's m16n8k16.
+#define MMA(types) asm("mma.sync.aligned.m16n8k16.row.col.f32." types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+  : "+f"(top[0]), "+f"(top[1]), "+f"(bottom[0]), "+f"(bottom[1]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+template <bool BRAIN> INLINE void mma(f32* top, f32* bottom, const u32* a, const u32* b) {
+  if (BRAIN) MMA("bf16.bf16"); else MMA("f16.f16");
+}
+
+//: two_bytes masked_xor
+// Byte `low` of `first` and byte `high` of `second`, each twice.
+INLINE u32 two_bytes(u32 first, int low, u32 second, int high) { return __byte_perm(first, second, low * 0x11 + (4 + high) * 0x1100); }
+// (x & mask) ^ bits, in the one instruction that the compiler does not find for two constants.
+INLINE u32 masked_xor(u32 x, u32 mask, u32 bits) { asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x) : "r"(mask), "r"(bits)); return x; }
+
+//: scratch
+template <class T> INLINE T* scratch(void* memory) { return static_cast<T*>(memory); }
+
+//: accumulate
+template <class T> INLINE void accumulate(T* pointer, T x) { atomicAdd(pointer, x); }
+INLINE void accumulate(i64* pointer, i64 x) { atomicAdd(reinterpret_cast<u64*>(pointer), u64(x)); }
+
+//: funnel_right
+// The word that starts `bits` (below 32) into high:low.
+INLINE u32 funnel_right(u32 low, u32 high, u32 bits) { return __funnelshift_r(low, high, bits); }
+
+//: f16_to_f32 f16_pair
+INLINE f32 f16_to_f32(u16 bits) { f32 x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x; }
+INLINE u32 f16_pair(f32 low, f32 high) {
+  u32 pair;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#else
+  asm("{.reg .f16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b};}" : "=r"(pair) : "f"(low), "f"(high));
+#endif
+  return pair;
+}
+
+//: bf16_pair
+INLINE u32 bf16_pair(f32 low, f32 high) {
+#if __CUDA_ARCH__ >= 800
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  const auto rounded = [](f32 x) { return x != x ? 0x7fffU : (f32_bits(x) + 0x7fff + (f32_bits(x) >> 16 & 1)) >> 16; };
+  return rounded(low) | rounded(high) << 16;
+#endif
+}
+
+//: kHasE4m3 e4m3_pair e4m3_to_f16_pair
+constexpr bool kHasE4m3 = __CUDA_ARCH__ >= 890;
+INLINE u16 e4m3_pair(f32 low, f32 high) {
+  u16 pair = 0;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+#endif
+  return pair;
+}
+INLINE u32 e4m3_to_f16_pair(u16 bytes) {
+  u32 pair = 0;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+#endif
+  return pair;
+}
+
+//: kHasPairs add_pair sub_pair mul_pair minimum_pair maximum_pair
+// Arithmetic on two bf16 (BRAIN) or two f16 at once. The explicit rounding keeps a multiply and an add apart.
+constexpr bool kHasPairs = __CUDA_ARCH__ >= 900;
+#define PAIRWISE(name, instruction)                                                 \
+  template <bool BRAIN> INLINE u32 name(u32 a, u32 b) {                             \
+    u32 pair;                                                                       \
+    if (BRAIN) asm(instruction ".bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b)); \
+    else asm(instruction ".f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));        \
+    return pair;                                                                    \
+  }
+PAIRWISE(add_pair, "add.rn")
+PAIRWISE(sub_pair, "sub.rn")
+PAIRWISE(mul_pair, "mul.rn")
+PAIRWISE(minimum_pair, "min.NaN")
+PAIRWISE(maximum_pair, "max.NaN")
+
+//: minimum_f32 maximum_f32
+#if __CUDA_ARCH__ >= 800
+INLINE f32 minimum_f32(f32 a, f32 b) { f32 x; asm("min.NaN.f32 %0, %1, %2;" : "=f"(x) : "f"(a), "f"(b)); return x; }
+INLINE f32 maximum_f32(f32 a, f32 b) { f32 x; asm("max.NaN.f32 %0, %1, %2;" : "=f"(x) : "f"(a), "f"(b)); return x; }
+#else
+INLINE f32 minimum_f32(f32 a, f32 b) { return a != a || b != b ? a + b : fminf(a, b); }
+INLINE f32 maximum_f32(f32 a, f32 b) { return a != a || b != b ? a + b : fmaxf(a, b); }
+#endif
+
+//: inverse_root
+INLINE f32 inverse_root(f32 x) { return rsqrtf(x); }
+INLINE f64 inverse_root(f64 x) { return rsqrt(x); }
+
+//: rough_exp2
+INLINE f32 rough_exp2(f32 x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+
+//: rough_reciprocal
+INLINE f32 rough_reciprocal(f32 x) { asm("rcp.approx.f32 %0, %0;" : "+f"(x)); return x; }
+
+//: rough_tanh
+INLINE f32 rough_tanh(f32 x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)); return x; }

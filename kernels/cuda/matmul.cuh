@@ -1,0 +1,122 @@
+// Matmuls on tensor cores. The weight is operand A, so a thread has features of group thread_index() % 32 / 4.
+
+//: Packed load_packed element
+// Elements as they lie in memory, several to a register.
+template <class T>
+using Carrier = typename Either<sizeof(T) == 1, e4m3, typename Either<sizeof(T) == 2, f16, T>::Type>::Type;
+template <class T, int N>
+using Packed = Vec<Carrier<T>, N>;
+
+template <int N, int A, class T>
+INLINE Packed<T, N> load_packed(const T* pointer) {
+  if constexpr (A == 16 && N * sizeof(T) == 16) return from_words<Carrier<T>, N>(read_ahead(pointer).word);
+  return load<N, A>(static_cast<const Carrier<T>*>(static_cast<const void*>(pointer)));
+}
+template <class T, class C, int N>
+INLINE Vec<T, 1> element(const Vec<C, N>& packed, int lane) {
+  return literal(with_bits<T>(bits_of(get(packed, lane))));
+}
+
+//: joined
+template <class T>
+INLINE Vec<T, 2> joined(Vec<T, 1> low, Vec<T, 1> high) {
+  Vec<T, 2> v = {};
+  set(v, 0, get(low, 0));
+  set(v, 1, get(high, 0));
+  return v;
+}
+
+//: fields
+// Two integers (field ^ FLIP) + LOW, each field being BITS bits of a word from a given bit on. No conversion
+// instruction is fast enough: the field is written under the leading one of a float whose last place is 1.
+template <class T, int BITS, int FLIP, int LOW>
+INLINE Vec<T, 2> fields(u32 first, int first_bit, u32 second, int second_bit) {
+  constexpr bool kBrain = kSame<T, bf16>;
+  constexpr u32 kBoth = 0x10001, kLead = kBrain ? 0x4300 : 0x6400;
+  const u32 bytes = two_bytes(first >> first_bit % 8, first_bit / 8, second >> second_bit % 8, second_bit / 8);
+  const auto under_lead = [&](u32 mask, u32 flip) {
+    return Vec<T, 2>{{masked_xor(bytes, mask * kBoth, (flip | kLead) * kBoth)}};
+  };
+  if constexpr (kBrain && BITS == 8) {
+    // The eighth bit would be the exponent's, which makes 256 of 128: just what a sign bit has to take away.
+    const Vec<T, 2> centred = sub(under_lead(0x7f, 0), under_lead(0x80, FLIP ^ 0x80));
+    return LOW == -128 ? centred : add(centred, cast<T>(splat<2>(literal<f32>(LOW + 128))));
+  } else {
+    return sub(under_lead((1 << BITS) - 1, FLIP), cast<T>(splat<2>(literal<f32>((kBrain ? 128 : 1024) - LOW))));
+  }
+}
+
+//: looked_up
+// An entry of a table that the warp holds, one entry to a thread.
+template <class T>
+INLINE Vec<T, 1> looked_up(u32 own_entry, u32 number) {
+  return literal(with_bits<T>(shuffle(own_entry, number)));
+}
+
+//: leading
+// The first `count` lanes, and zeros.
+template <class T>
+INLINE Vec<T, 8> leading(Vec<T, 8> v, int count) {
+  LANES (4) v.cell[lane] &= count > 2 * lane + 1 ? ~0U : count > 2 * lane ? 0xffffU : 0;
+  return v;
+}
+
+//: multiply
+// Eight columns from each of a group's four threads, for one tile of eight tokens. Which column meets which slot of
+// the instruction does not matter, as long as both factors agree.
+template <class T, int FEATURES, int TOKENS>
+INLINE void multiply(f32 (&sums)[FEATURES][TOKENS], const Vec<T, 8> (&weights)[FEATURES], int tile, Vec<T, 8> x) {
+  STEPS (2) {
+    LANES (FEATURES / 2) {
+      const u32 *top = weights[2 * lane].cell + 2 * step, *bottom = weights[2 * lane + 1].cell + 2 * step;
+      const u32 a[] = {top[0], bottom[0], top[1], bottom[1]};
+      mma<kSame<T, bf16>>(sums[2 * lane] + 2 * tile, sums[2 * lane + 1] + 2 * tile, a, x.cell + 2 * step);
+    }
+  }
+}
+
+//: multiply_staged
+// A whole run. `staged` has PITCH bytes for each token, in which the threads' pieces of eight columns take turns.
+template <int PITCH, class T, int FEATURES, int TOKENS, int PIECES>
+INLINE void multiply_staged(f32 (&sums)[FEATURES][TOKENS], const Vec<T, 8> (&weights)[PIECES][FEATURES],
+                            const u32* staged) {
+  const int own = thread_index() % 32 / 4 * PITCH + thread_index() % 4 * 16;
+  STEPS (PIECES) {
+    LANES (TOKENS / 2) {
+      const Words<4> x = read_words<4>(staged, own + 8 * lane * PITCH + 64 * step);
+      multiply(sums, weights[step], lane, from_words<T, 8>(x.word));
+    }
+  }
+}
+
+//: stage
+template <class T>
+INLINE void stage(u32* staged, int offset, Vec<T, 8> x) {
+  write_words(staged, offset, Words<4>{{x.cell[0], x.cell[1], x.cell[2], x.cell[3]}});
+}
+
+//: deposit
+// Writes a thread's sums into a table with PITCH words for each token. Its features are SPACING apart from `first` on,
+// and the first `skipped` belong to another thread.
+template <int PITCH, int SPACING, int FEATURES, int TOKENS>
+INLINE void deposit(u32* table, const f32 (&sums)[FEATURES][TOKENS], int first, int skipped, int tokens) {
+  STEPS (TOKENS) {
+    const int token = step / 2 * 8 + thread_index() % 4 * 2 + step % 2;
+    LANES (FEATURES)
+      if (lane >= skipped && token < tokens) table[token * PITCH + first + lane * SPACING] = f32_bits(sums[lane][step]);
+  }
+}
+
+//: deposited
+INLINE Vec<f32, 4> deposited(const u32* table, int at) { return from_words<f32, 4>(read_words<4>(table, 4 * at).word); }
+
+//: cluster_total
+// What the cluster's blocks deposited there, added in order.
+template <int BLOCKS>
+INLINE Vec<f32, 4> cluster_total(const u32* table, int at) {
+  Words<4> parts[BLOCKS];
+  STEPS (BLOCKS) parts[step] = read_remote(table, 4 * at, step);
+  Vec<f32, 4> total = from_words<f32, 4>(parts[0].word);
+  STEPS (BLOCKS - 1) total = add(total, from_words<f32, 4>(parts[step + 1].word));
+  return total;
+}

@@ -1,0 +1,122 @@
+// Vectors in memory. A is the alignment, in bytes, that the first address is known to have.
+
+//: load from_words
+template <class T, int N>
+INLINE Vec<T, N> from_words(const u32* words) {
+  Vec<T, N> v;
+  LANES (v.kCells) {
+    if constexpr (kPacked<T>) {
+      v.cell[lane] = words[lane];
+    } else if constexpr (sizeof(T) == 8) {
+      v.cell[lane] = with_bits<T>(words[2 * lane] | u64(words[2 * lane + 1]) << 32);
+    } else {
+      v.cell[lane] = with_bits<T>(words[lane * sizeof(T) / 4] >> lane * sizeof(T) % 4 * 8);
+    }
+  }
+  return v;
+}
+
+// Reads the aligned blocks around the first `count` elements, and shifts the vector out of them. It has no branch, so
+// a thread's loads can all be under way at once.
+template <int N, int A, class T>
+INLINE Vec<T, N> load_blocks(const T* pointer, int count) {
+  constexpr int kWords = N * sizeof(T) / 4;
+  const int skew = A < 16 ? misalignment(pointer) : 0;
+  u32 words[kWords + 4] = {};
+  STEPS (kWords / 4 + (A < 16)) {
+    if (step > 0 && 16 * step - skew >= count * int(sizeof(T))) continue;
+    const Words<4> block = read_block(pointer, 16 * step - skew);
+    LANES (4) words[4 * step + lane] = block.word[lane];
+  }
+  LANES (kWords + 2) words[lane] = skew & 8 ? words[lane + 2] : words[lane];
+  if constexpr (A < 8)
+    LANES (kWords + 1) words[lane] = skew & 4 ? words[lane + 1] : words[lane];
+  if constexpr (A < 4)
+    LANES (kWords) words[lane] = funnel_right(words[lane], words[lane + 1], skew % 4 * 8);
+  return from_words<T, N>(words);
+}
+
+template <int N, int A, class T>
+INLINE Vec<T, N> load(const T* pointer) {
+  constexpr int kWords = N * sizeof(T) / 4;
+  if constexpr (N > 1 && kWords >= 4 && A < 16) {
+    return load_blocks<N, A>(pointer, N);
+  } else if constexpr (N > 1 && kWords >= 1 && A >= 4) {
+    constexpr int kAtOnce = kWords < A / 4 ? kWords : A / 4;
+    u32 words[kWords];
+    STEPS (kWords / kAtOnce) {
+      const Words<kAtOnce> part = read_words<kAtOnce>(pointer, 4 * kAtOnce * step);
+      LANES (kAtOnce) words[kAtOnce * step + lane] = part.word[lane];
+    }
+    return from_words<T, N>(words);
+  } else {
+    Vec<T, N> v = {};
+    LANES (N) set(v, lane, pointer[lane]);
+    return v;
+  }
+}
+
+template <int N, int A, class T>
+INLINE Vec<T, N> load(const T* pointer, int count) {
+  if constexpr (N > 1 && N * sizeof(T) >= 16) return load_blocks<N, A>(pointer, count);
+  if (count >= N) return load<N, A>(pointer);
+  Vec<T, N> v = {};
+  LANES (N - 1)
+    if (lane < count) set(v, lane, pointer[lane]);
+  return v;
+}
+
+//: word_of
+template <class T, int N>
+INLINE u32 word_of(const Vec<T, N>& v, int number) {
+  if constexpr (kPacked<T>) {
+    return v.cell[number];
+  } else if constexpr (sizeof(T) == 8) {
+    return bits_of(v.cell[number / 2]) >> number % 2 * 32;
+  } else {
+    u32 word = 0;
+    LANES (int(4 / sizeof(T))) word |= bits_of(v.cell[number * 4 / sizeof(T) + lane]) << lane * sizeof(T) * 8;
+    return word;
+  }
+}
+
+//: store
+template <int A, class T, int N>
+INLINE void store(T* pointer, const Vec<T, N>& v) {
+  constexpr int kWords = N * sizeof(T) / 4;
+  if constexpr (N > 1 && kWords >= 1 && A >= 4) {
+    constexpr int kAtOnce = kWords < A / 4 ? kWords : A / 4;
+    STEPS (kWords / kAtOnce) {
+      Words<kAtOnce> part;
+      LANES (kAtOnce) part.word[lane] = word_of(v, kAtOnce * step + lane);
+      write_words(pointer, 4 * kAtOnce * step, part);
+    }
+  } else if constexpr (kWords >= 2 && sizeof(T) == 2) {
+    if (misalignment(pointer) % 4 == 0) return store<4>(pointer, v);
+    pointer[0] = get(v, 0);
+    LANES (kWords - 1) {
+      write_words(pointer, 4 * lane + 2, Words<1>{{funnel_right(word_of(v, lane), word_of(v, lane + 1), 16)}});
+    }
+    pointer[N - 1] = get(v, N - 1);
+  } else {
+    LANES (N) pointer[lane] = get(v, lane);
+  }
+}
+
+template <int A, class T, int N>
+INLINE void store(T* pointer, const Vec<T, N>& v, int count) {
+  if (count >= N) return store<A>(pointer, v);
+  LANES (N - 1)
+    if (lane < count) pointer[lane] = get(v, lane);
+}
+
+//: random_run
+template <int N>
+INLINE Vec<f32, N> random_run(i64 seed, u32 draw, idx position) {
+  Vec<f32, N> v;
+  STEPS (N / 4) {
+    const RandomWords words = philox(seed, draw, u64(position) / 4 + step);
+    LANES (4) v.cell[4 * step + lane] = uniform_from(words.word[lane]);
+  }
+  return v;
+}

@@ -1,0 +1,80 @@
+#include "kernels/cuda/print.h"
+
+#include <algorithm>
+
+#include "kernels/cuda/families.h"
+#include "kernels/prelude.h"
+
+namespace cupola {
+namespace {
+
+cuda::Printed print_family(Writer& out, Kernel& kernel) {
+  switch (out.schedule().family) {
+    case Family::Pointwise: return cuda::print_pointwise(out);
+    case Family::Tiled: return cuda::print_tiled(out);
+    case Family::Persistent:
+    case Family::Looped: return cuda::print_row(out);
+    case Family::Split: return cuda::print_split(out);
+    case Family::Column: return cuda::print_column(out);
+    case Family::Matmul: return cuda::print_matmul(out, kernel);
+    case Family::Scan: break;
+  }
+  return cuda::print_scan(out);
+}
+
+// The helpers that are written in terms of hardware.cuh, each after those it uses.
+const std::string& portable_helpers() {
+  static const std::string text = [] {
+    std::string all;
+    for (const char* name : {"cuda/vectors.cuh", "scalars.h", "cuda/memory.cuh", "cuda/casts.cuh",
+                             "cuda/arithmetic.cuh", "accumulators.h", "cuda/folds.cuh", "cuda/matmul.cuh"}) {
+      all += embedded_file(name);
+    }
+    return all;
+  }();
+  return text;
+}
+
+// Loads through a const __restrict__ pointer are not coherent, and the compiler may move them above the wait.
+std::string type_of(const Writer& out, const Parameter& parameter) {
+  const auto loads_it = [&](const Scalar& scalar) {
+    return scalar.kind == ScalarKind::Load && scalar.buffer == parameter.buffer;
+  };
+  const bool coherent = waits_for_predecessor(out.target()) && std::ranges::any_of(out.kernel().scalars, loads_it);
+  const std::string type = out.type_of(parameter);
+  return coherent ? type.substr(0, type.find(" __restrict__")) : type;
+}
+
+}  // namespace
+
+bool waits_for_predecessor(const Target& target) { return target.architecture >= 90; }
+
+KernelSource print_cuda_kernel(const Kernel& kernel, const Schedule& schedule, const Target& target) {
+  Kernel rewritten = kernel;
+  Writer out(rewritten, schedule, target);
+  const cuda::Printed printed = print_family(out, rewritten);
+  KernelSource source{.parameters = out.parameters(), .workspace_bytes = printed.workspace_bytes};
+
+  std::string parameters;
+  for (const Parameter& parameter : source.parameters) {
+    parameters +=
+        fmt::format("{}\n    {} {}", parameters.empty() ? "" : ",", type_of(out, parameter), out.name_of(parameter));
+  }
+  const std::string_view wait = waits_for_predecessor(target) ? "  wait_for_predecessor();\n" : "";
+  std::string functions;
+  for (const cuda::Function& function : printed.functions) {
+    const std::string name =
+        source.phases.empty() ? kernel.name : fmt::format("{}_{}", kernel.name, source.phases.size());
+    const std::string head = function.cluster > 1
+                                 ? fmt::format("CLUSTER_KERNEL({}, {})", function.threads, function.cluster)
+                                 : fmt::format("KERNEL({})", function.threads);
+    functions += fmt::format("\n{} {}({}) {{\n{}{}}}\n", head, name, parameters, wait, function.lines);
+    source.phases.push_back({name, function.blocks, function.threads, function.cluster});
+  }
+  source.body = fmt::format("namespace cupola {{\nusing idx = {};\n{}{}}}\n", schedule.wide ? "i64" : "i32",
+                            used_helpers(portable_helpers(), functions), functions);
+  source.hardware = used_helpers(embedded_file("cuda/hardware.cuh"), source.body);
+  return source;
+}
+
+}  // namespace cupola

@@ -1,0 +1,117 @@
+#include "kernels/writer.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace cupola {
+namespace {
+
+// The writer's variables are numbered after the kernel's own.
+constexpr int kFirstVariable = kColumn + 1;
+
+}  // namespace
+
+Writer::Writer(const Kernel& kernel, const Schedule& schedule, const Target& target)
+    : kernel_(kernel), schedule_(schedule), target_(target) {}
+
+void Writer::append(std::string_view text) {
+  lines_.append(2 * static_cast<size_t>(depth_), ' ').append(text).push_back('\n');
+}
+
+void Writer::close() {
+  --depth_;
+  append("}");
+}
+
+void Writer::otherwise() {
+  --depth_;
+  open("}} else");
+}
+
+std::string Writer::take_lines() { return std::exchange(lines_, {}); }
+
+std::string Writer::fresh(std::string_view stem) { return fmt::format("{}{}", stem, names_++); }
+
+Index Writer::variable(std::string name, const Index& extent) {
+  variables_.push_back(std::move(name));
+  return Index::variable(Role::Loop, kFirstVariable + static_cast<int>(variables_.size()) - 1, extent);
+}
+
+Index Writer::define(std::string_view name, const Index& extent, std::string_view value) {
+  line("const idx {} = {};", name, value);
+  return variable(std::string(name), extent);
+}
+
+std::string Writer::text(const Index& index) {
+  if (!index.constant() && index.is_uniform()) return "idx(" + parameter({Parameter::Kind::Size, -1, index}) + ")";
+  return spell(index, [&](const Term& term) {
+    Term uniform;
+    std::string factors;
+    for (const AtomPtr& atom : term.factors) {
+      if (atom->uniform) {
+        uniform.factors.push_back(atom);
+      } else {
+        factors += (factors.empty() ? "" : " * ") + text(*atom);
+      }
+    }
+    if (uniform.factors.empty()) return factors;
+    return text(Index::of(uniform)) + (factors.empty() ? "" : " * " + factors);
+  });
+}
+
+std::string Writer::text(const Atom& atom) {
+  if (atom.kind == AtomKind::Variable) {
+    if (atom.role != Role::Loop || atom.id < kFirstVariable) bug("a variable of kernel {} has no name", kernel_.name);
+    return variables_[atom.id - kFirstVariable];
+  }
+  if (atom.kind == AtomKind::Div || atom.kind == AtomKind::Mod) return quotient_or_remainder(atom);
+  const std::string left = text(atom.left);
+  return fmt::format("{}({}, {})", atom.kind == AtomKind::Min ? "least" : "greatest", left, text(atom.right));
+}
+
+std::string Writer::quotient_or_remainder(const Atom& atom) {
+  const bool divides = atom.kind == AtomKind::Div;
+  std::string operands = text(atom.left);
+  operands += ", " + text(atom.right);
+  if (!is_nonnegative(atom.left) || !is_nonnegative(atom.right)) {
+    return fmt::format("{}({})", divides ? "floor_div" : "floor_mod", operands);
+  }
+  if (!schedule_.wide && atom.right.is_uniform() && !atom.right.constant()) {
+    operands += ", " + parameter({Parameter::Kind::Divisor, -1, atom.right});
+  }
+  return fmt::format("{}({})", divides ? "quotient" : "modulo", operands);
+}
+
+std::string Writer::parameter(const Parameter& parameter) {
+  if (std::ranges::find(parameters_, parameter) == parameters_.end()) parameters_.push_back(parameter);
+  return name_of(parameter);
+}
+
+std::string Writer::pointer(int buffer) { return parameter({Parameter::Kind::Pointer, buffer}); }
+std::string Writer::value(int buffer, const Index& address) {
+  return parameter({Parameter::Kind::Value, buffer, address});
+}
+std::string Writer::workspace() { return parameter({Parameter::Kind::Workspace}); }
+
+std::string Writer::name_of(const Parameter& parameter) const {
+  const auto number = std::ranges::find(parameters_, parameter) - parameters_.begin();
+  switch (parameter.kind) {
+    case Parameter::Kind::Pointer:
+      return fmt::format("{}{}", kernel_.buffers[parameter.buffer].written ? "out" : "in", number);
+    case Parameter::Kind::Value: return fmt::format("value{}", number);
+    case Parameter::Kind::Size: return fmt::format("size{}", number);
+    case Parameter::Kind::Divisor: return fmt::format("divisor{}", number);
+    case Parameter::Kind::Workspace: break;
+  }
+  return "workspace";
+}
+
+std::string Writer::type_of(const Parameter& parameter) const {
+  if (parameter.kind == Parameter::Kind::Workspace) return "u8*";
+  if (parameter.kind != Parameter::Kind::Pointer) return parameter.kind == Parameter::Kind::Size ? "i64" : "u64";
+  const Buffer& buffer = kernel_.buffers[parameter.buffer];
+  return fmt::format("{}{}*{}", buffer.written ? "" : "const ", cupola::name_of(buffer.dtype),
+                     buffer.shared ? "" : " __restrict__");
+}
+
+}  // namespace cupola

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ir/error.h"
+#include "kernels/source.h"
+
+namespace cupola {
+
+// The text of a kernel's functions as it grows, with the parameters and variables that it uses.
+class Writer {
+ public:
+  // `kernel` must outlive the writer.
+  Writer(const Kernel& kernel, const Schedule& schedule, const Target& target);
+
+  const Kernel& kernel() const { return kernel_; }
+  const Schedule& schedule() const { return schedule_; }
+  const Target& target() const { return target_; }
+  // The kernel's extents, with the schedule's multiples showing.
+  Index rows() const { return with_multiples(kernel_.rows, schedule_); }
+  Index columns() const { return with_multiples(kernel_.columns, schedule_); }
+
+  template <class... Args>
+  void line(fmt::format_string<Args...> format, Args&&... args) {
+    append(fmt::format(format, std::forward<Args>(args)...));
+  }
+  // Prints "head {" and indents until close().
+  template <class... Args>
+  void open(fmt::format_string<Args...> format, Args&&... args) {
+    const std::string head = fmt::format(format, std::forward<Args>(args)...);
+    append(head.empty() ? "{" : head + " {");
+    ++depth_;
+  }
+  void close();
+  // Prints "} else {".
+  void otherwise();
+  // The lines since the last call, indented as a function's body.
+  std::string take_lines();
+
+  // A name that nothing else has.
+  std::string fresh(std::string_view stem);
+  // An index variable that prints as `name`, which the caller declares. Its type is `idx`.
+  Index variable(std::string name, const Index& extent);
+  // Prints "const idx name = value;" and returns the variable.
+  Index define(std::string_view name, const Index& extent, std::string_view value);
+  // C++ for the expression. Symbols become parameters.
+  std::string text(const Index& index);
+
+  // These return the parameter's name, and add it if it is new.
+  std::string pointer(int buffer);
+  std::string value(int buffer, const Index& address);
+  std::string workspace();
+
+  const std::vector<Parameter>& parameters() const { return parameters_; }
+  std::string name_of(const Parameter& parameter) const;
+  // "const f32* __restrict__", "i64" or "u64".
+  std::string type_of(const Parameter& parameter) const;
+
+ private:
+  void append(std::string_view text);
+  std::string parameter(const Parameter& parameter);
+  std::string text(const Atom& atom);
+  std::string quotient_or_remainder(const Atom& atom);
+
+  const Kernel& kernel_;
+  Schedule schedule_;
+  Target target_;
+  std::string lines_;
+  int depth_ = 1;
+  int names_ = 0;
+  std::vector<std::string> variables_;
+  std::vector<Parameter> parameters_;
+};
+
+}  // namespace cupola
