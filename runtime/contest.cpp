@@ -1,0 +1,76 @@
+#include "runtime/contest.h"
+
+#include <bit>
+#include <charconv>
+#include <limits>
+#include <mutex>
+#include <unordered_map>
+
+#include "runtime/disk_cache.h"
+#include "runtime/median.h"
+
+namespace cupola {
+namespace {
+
+// Below this, a lead is as likely noise.
+constexpr double kClearLead = 0.98;
+// Contenders take turns, so that a clock that is still speeding up does not favour the last.
+constexpr int kRounds = 2;
+
+struct Winners {
+  std::mutex mutex;
+  std::unordered_map<std::string, size_t> by_key;
+};
+
+Winners& winners() {
+  static auto* const all = new Winners;
+  return *all;
+}
+
+// The first to be recorded stays, so that all threads agree.
+size_t remember(const std::string& key, size_t winner) {
+  const std::lock_guard lock(winners().mutex);
+  return winners().by_key.emplace(key, winner).first->second;
+}
+
+std::string disk_key(const std::string& key) { return "winner\n" + key; }
+
+}  // namespace
+
+TuningPolicy policy_of(const Options& options) {
+  const Effort effort = options.mode == Mode::MaxAutotune ? Effort::Many : Effort::Few;
+  return tuning_policy(options.autotune ? effort : Effort::None, options.deterministic.value_or(false));
+}
+
+int size_class(int64_t size) { return static_cast<int>(std::bit_width(static_cast<uint64_t>(size))); }
+
+std::optional<size_t> recall_winner(const std::string& key, size_t count) {
+  {
+    const std::lock_guard lock(winners().mutex);
+    if (const auto found = winners().by_key.find(key); found != winners().by_key.end()) return found->second;
+  }
+  const std::string digits = read_cache(disk_key(key)).value_or("");
+  size_t winner = count;
+  std::from_chars(digits.data(), digits.data() + digits.size(), winner);
+  return winner < count ? std::optional(remember(key, winner)) : std::nullopt;
+}
+
+size_t hold(const Contest& contest) {
+  const Timing timing{.warmup_ms = 0,
+                      .repeat_ms = contest.milliseconds_each / kRounds,
+                      .prepare = contest.prepare,
+                      .subtract_overhead = true};
+  std::vector<double> times(contest.contenders.size(), std::numeric_limits<double>::infinity());
+  for (int round = 0; round < kRounds; ++round) {
+    for (size_t i = 0; i < times.size(); ++i) {
+      times[i] = std::min(times[i], median(time_calls(contest.contenders[i], contest.device, timing)));
+      if (round == 0) count(contest.counter);
+    }
+  }
+  times.front() *= kClearLead;
+  const size_t winner = remember(contest.key, std::ranges::min_element(times) - times.begin());
+  write_cache(disk_key(contest.key), std::to_string(winner));
+  return winner;
+}
+
+}  // namespace cupola

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <array>
+#include <string_view>
+
+namespace cupola {
+
+// The part of cuda.h that we call, so that building needs no toolkit. Handles are pointers, a device and each
+// enumeration is an int, and every function returns a CUresult, which is 0 for success.
+struct CudaDriver {
+  static constexpr int kMultiprocessorCount = 16;
+  static constexpr int kComputeCapabilityMajor = 75;
+  static constexpr int kComputeCapabilityMinor = 76;
+  static constexpr int kNonPortableClusterSizeAllowed = 14;
+  static constexpr int kCaptureModeRelaxed = 2;
+  static constexpr int kCaptureStatusNone = 0;
+  static constexpr int kProgrammaticStreamSerialization = 6;
+
+  struct LaunchAttribute {
+    int id = 0;
+    alignas(8) std::array<int, 16> value = {};
+  };
+  struct LaunchConfig {
+    std::array<unsigned, 3> grid;
+    std::array<unsigned, 3> block;
+    unsigned shared_bytes = 0;
+    void* stream = nullptr;
+    const LaunchAttribute* attributes = nullptr;
+    unsigned attribute_count = 0;
+  };
+
+  int (*get_version)(int* version);
+  int (*init)(unsigned flags);
+  int (*error_name)(int result, const char** name);
+  int (*error_string)(int result, const char** text);
+  int (*get_device)(int* device, int ordinal);
+  int (*get_device_attribute)(int* value, int attribute, int device);
+  int (*get_device_name)(char* name, int capacity, int device);
+  int (*retain_primary_context)(void** context, int device);
+  int (*get_context)(void** context);
+  int (*set_context)(void* context);
+  int (*load_module)(void** module, const void* image);
+  int (*get_function)(void** function, void* module, const char* name);
+  int (*set_function_attribute)(void* function, int attribute, int value);
+  int (*launch_kernel)(const LaunchConfig* config, void* function, void** parameters, void** extra);
+  int (*get_capture_status)(void* stream, int* status);
+  int (*exchange_capture_mode)(int* mode);
+
+  // Throws Error, with the driver's message, unless `result` is success.
+  void check(int result, std::string_view action) const {
+    if (result != 0) raise(result, action);
+  }
+
+ private:
+  [[noreturn]] void raise(int result, std::string_view action) const;
+};
+
+// Loads and initialises the driver when first called. Throws Error if there is none.
+const CudaDriver& cuda_driver();
+
+}  // namespace cupola

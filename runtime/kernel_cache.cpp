@@ -1,0 +1,147 @@
+#include "runtime/kernel_cache.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "ir/error.h"
+#include "runtime/counters.h"
+#include "runtime/disk_cache.h"
+
+namespace cupola {
+namespace {
+
+// A device and a text.
+using Key = std::pair<std::shared_ptr<const Device>, std::string>;
+
+struct LoadedKernels {
+  std::mutex mutex;
+  std::map<Key, std::vector<void*>> functions;
+  std::map<std::pair<int, std::string>, std::string> offered;  // By Target::architecture and text.
+};
+
+LoadedKernels& loaded() {
+  static auto* const all = new LoadedKernels;
+  return *all;
+}
+
+struct Missing {
+  const Device* device = nullptr;
+  const KernelSource* source = nullptr;
+  std::string disk_key;
+  std::string binary;
+  std::exception_ptr error;
+};
+
+size_t usable_cores() {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof(cores), &cores) == 0) return CPU_COUNT(&cores);
+  return std::max(1U, std::thread::hardware_concurrency());
+}
+
+void compile(Missing& kernel) {
+  try {
+    kernel.binary = kernel.device->compile(*kernel.source);
+    count(Counter::KernelsCompiled);
+    write_cache(kernel.disk_key, kernel.binary);
+  } catch (...) {
+    kernel.error = std::current_exception();
+  }
+}
+
+void load(const Key& key, const Missing& kernel) {
+  std::vector<void*> functions = kernel.device->load(kernel.binary, *kernel.source);
+  const std::lock_guard lock(loaded().mutex);
+  loaded().functions.emplace(key, std::move(functions));
+}
+
+std::optional<std::string> offered_binary(const Key& key) {
+  const std::lock_guard lock(loaded().mutex);
+  const auto found = loaded().offered.find({key.first->target().architecture, key.second});
+  return found == loaded().offered.end() ? std::nullopt : std::optional(found->second);
+}
+
+bool load_ready_made(const Key& key, Missing& kernel, std::optional<std::string> binary) {
+  if (!binary) return false;
+  kernel.binary = std::move(*binary);
+  try {
+    load(key, kernel);
+  } catch (const Error&) {
+    return false;  // It may come from a machine with other libraries. If not, the fresh binary fails in the same way.
+  }
+  count(Counter::CacheHits);
+  return true;
+}
+
+[[noreturn]] void report(const Missing& kernel) {
+  try {
+    std::rethrow_exception(kernel.error);
+  } catch (const Error& error) {
+    throw Error(fmt::format("{}\nThe kernel was:\n{}", error.what(), kernel.source->body));
+  }
+}
+
+}  // namespace
+
+void run_on_all_cores(size_t count, const std::function<void(size_t)>& task) {
+  std::atomic<size_t> next = 0;
+  std::vector<std::exception_ptr> errors(count);
+  const auto work = [&] {
+    for (size_t i = next++; i < count; i = next++) {
+      try {
+        task(i);
+      } catch (...) {
+        errors[i] = std::current_exception();
+      }
+    }
+  };
+  std::vector<std::jthread> workers;
+  while (workers.size() + 1 < std::min(count, usable_cores())) workers.emplace_back(work);
+  work();
+  workers.clear();
+  for (const std::exception_ptr& error : errors) {
+    if (error) std::rethrow_exception(error);
+  }
+}
+
+void offer_binary(const Target& target, std::string text, std::string binary) {
+  const std::lock_guard lock(loaded().mutex);
+  loaded().offered[{target.architecture, std::move(text)}] = std::move(binary);
+}
+
+void load_kernels(std::span<KernelRequest> requests) {
+  std::vector<Key> keys;
+  std::map<Key, Missing> missing;
+  for (const KernelRequest& request : requests) {
+    const Key& key = keys.emplace_back(request.device, request.source.text());
+    const std::lock_guard lock(loaded().mutex);
+    if (!loaded().functions.contains(key)) missing.emplace(key, Missing{request.device.get(), &request.source});
+  }
+
+  std::vector<Missing*> to_compile;
+  for (auto entry = missing.begin(); entry != missing.end();) {
+    auto& [key, kernel] = *entry;
+    kernel.disk_key = fmt::format("kernel\n{}\n{}", kernel.device->fingerprint(), key.second);
+    if (load_ready_made(key, kernel, offered_binary(key)) ||
+        load_ready_made(key, kernel, read_cache(kernel.disk_key))) {
+      entry = missing.erase(entry);
+    } else {
+      to_compile.push_back(&kernel);
+      ++entry;
+    }
+  }
+  run_on_all_cores(to_compile.size(), [&](size_t i) { compile(*to_compile[i]); });
+  for (const auto& [key, kernel] : missing) {
+    if (kernel.error) report(kernel);
+    load(key, kernel);
+  }
+
+  const std::lock_guard lock(loaded().mutex);
+  for (size_t i = 0; i < requests.size(); ++i) requests[i].functions = loaded().functions.at(keys[i]);
+}
+
+}  // namespace cupola

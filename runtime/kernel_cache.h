@@ -1,0 +1,28 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "runtime/device.h"
+
+namespace cupola {
+
+struct KernelRequest {
+  std::shared_ptr<const Device> device;
+  KernelSource source;
+  std::vector<void*> functions;  // The answer: one for each phase.
+};
+
+// Takes each kernel from this process's memory or from the disk cache, and compiles the rest on all cores.
+// No thread outlives the call, so the process may fork afterwards.
+void load_kernels(std::span<KernelRequest> requests);
+
+// Has load_kernels() try this binary, which runs on this machine's devices of that target, first for that text.
+void offer_binary(const Target& target, std::string text, std::string binary);
+
+// Calls `task` with each number below `count`, and then throws the first error, if any.
+void run_on_all_cores(size_t count, const std::function<void(size_t)>& task);
+
+}  // namespace cupola

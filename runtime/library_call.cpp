@@ -1,0 +1,80 @@
+#include "runtime/library_call.h"
+
+#include <algorithm>
+
+#include "ir/error.h"
+#include "runtime/arguments.h"
+#include "runtime/operators.h"
+
+namespace cupola {
+namespace {
+
+// A parameter such as `int[2] stride` may be given one number for all its elements.
+Argument repeated_to_fit(const Argument& argument, const c10::Argument& parameter) {
+  const std::optional<int32_t> count = parameter.N();
+  if (!count || !argument.get<Index>()) return argument;
+  return {Argument::List(*count, argument)};
+}
+
+}  // namespace
+
+LibraryCall::LibraryCall(const Call& call, const HostFunctions& host_functions, const TuningPolicy& policy)
+    : call_(&call), policy_(policy) {
+  if (call.on_host) {
+    const auto found = host_functions.find(call.op);
+    if (found == host_functions.end())
+      fail("the program calls {}, which only the language that traced it can run", call.op);
+    host_function_ = found->second;
+    types_.assign(call.arguments.size(), c10::AnyType::get());
+  } else {
+    const std::optional<c10::OperatorHandle> found = find_operator(call.op);
+    if (!found) fail("the operator {} is not registered; load the library that defines it first", call.op);
+    operator_ = std::make_shared<c10::OperatorHandle>(*found);
+    tuning_ = find_tuning(found->operator_name());
+    for (const c10::Argument& parameter : operator_->schema().arguments()) types_.push_back(parameter.type());
+    if (types_.size() != call.arguments.size()) {
+      fail("{} takes {} arguments, but was traced with {}", call.op, types_.size(), call.arguments.size());
+    }
+  }
+  for (size_t i = 0; i < call.arguments.size(); ++i) {
+    if (holds_reference(call.arguments[i])) from_slots_.push_back(static_cast<int>(i));
+  }
+}
+
+LibraryCall::Frozen LibraryCall::freeze(Sizes symbols) const {
+  Frozen frozen{std::vector<c10::IValue>(types_.size())};
+  if (tuning_) frozen.candidate = std::make_unique<std::atomic<const Candidate*>>();
+  for (size_t i = 0; i < types_.size(); ++i) {
+    const Argument& argument = call_->arguments[i];
+    if (holds_reference(argument)) continue;
+    frozen.arguments[i] = box(operator_ ? repeated_to_fit(argument, operator_->schema().arguments()[i]) : argument,
+                              *types_[i], symbols, nullptr);
+  }
+  return frozen;
+}
+
+const Candidate& LibraryCall::candidate_for(const Frozen& frozen, const std::vector<c10::IValue>& arguments) const {
+  if (const Candidate* known = *frozen.candidate) return *known;
+  const std::optional<size_t> chosen = tuning_->choose(arguments, policy_);
+  if (chosen) *frozen.candidate = &tuning_->candidates[*chosen];
+  return tuning_->candidates[chosen.value_or(0)];
+}
+
+void LibraryCall::run(const Frozen& frozen, Sizes symbols, const Slots& slots, std::vector<c10::IValue>& stack) const {
+  stack = frozen.arguments;
+  for (const int i : from_slots_) stack[i] = box(call_->arguments[i], *types_[i], symbols, &slots);
+  if (tuning_) {
+    const Candidate& candidate = candidate_for(frozen, stack);
+    stack = candidate.run(std::move(stack));
+  } else if (operator_) {
+    operator_->callBoxed(stack);
+  } else {
+    stack = host_function_(std::move(stack));
+  }
+  if (std::ranges::none_of(stack, [](const c10::IValue& value) { return value.isList() || value.isTuple(); })) return;
+  std::vector<c10::IValue> leaves;
+  for (c10::IValue& value : stack) flatten(std::move(value), leaves);
+  stack = std::move(leaves);
+}
+
+}  // namespace cupola

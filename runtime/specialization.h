@@ -1,0 +1,78 @@
+#pragma once
+
+#include <c10/core/DeviceGuard.h>
+
+#include <memory>
+#include <variant>
+#include <vector>
+
+#include "runtime/arrival.h"
+#include "runtime/kernel_step.h"
+#include "runtime/linked_plan.h"
+
+namespace cupola {
+
+// What one call of a Program carries from step to step.
+struct Frame {
+  explicit Frame(const SlotMap& map) : slots(map) {}
+
+  // Makes it the current device until the call ends.
+  void enter(c10::Device device) {
+    if (!device.is_cpu() && device_guard.current_device() != device) device_guard.reset_device(device);
+  }
+
+  Slots slots;
+  std::vector<c10::IValue> stack;
+  c10::OptionalDeviceGuard device_guard;
+  c10::impl::LocalDispatchKeySet host_keys = c10::impl::tls_local_dispatch_key_set();  // For host functions.
+};
+
+// A segment at known sizes, with all that follows from them worked out.
+class Specialization {
+ public:
+  // Compiles the kernels that the segment lacks. The values in `slots` tell which pointers will be aligned.
+  Specialization(LinkedPlan& linked, const Segment& segment, std::vector<int64_t> symbols, const Slots& slots);
+  Specialization(const Specialization&) = delete;
+  Specialization& operator=(const Specialization&) = delete;
+
+  void run(Frame& frame) const;
+
+ private:
+  struct Allocate {
+    NodeId slot;
+    NodeId reuse;
+    Layout layout;
+    c10::Allocator* allocator;
+  };
+  struct View {
+    NodeId slot;
+    NodeId base;
+    Layout layout;
+    int64_t offset;
+  };
+  struct Invoke {
+    const LinkedCall* linked;
+    LibraryCall::Frozen arguments;
+    std::vector<Arrival> results;
+  };
+  struct Free {
+    NodeId slot;
+  };
+  using Action = std::variant<Allocate, View, Invoke, Free, std::unique_ptr<KernelStep>>;
+
+  Invoke freeze(const LinkedCall& call, const SlotMap& slot_map) const;
+  std::vector<Arrival> arrivals_of(const std::vector<NodeId>& nodes, const SlotMap& slot_map) const;
+
+  static void perform(const Allocate& action, Frame& frame);
+  static void perform(const View& action, Frame& frame);
+  void perform(const Invoke& action, Frame& frame) const;
+  static void perform(const Free& action, Frame& frame);
+  static void perform(const std::unique_ptr<KernelStep>& action, Frame& frame);
+
+  const Graph& graph_;
+  std::vector<int64_t> symbols_;
+  std::vector<Arrival> arrivals_;
+  std::vector<Action> actions_;
+};
+
+}  // namespace cupola
