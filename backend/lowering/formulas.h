@@ -1,0 +1,44 @@
+#pragma once
+
+#include <limits>
+#include <optional>
+
+#include "ir/builder.h"
+
+// Pieces that several families of lowerings share.
+namespace cupola::lowering {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+inline Value widen(Value x) { return x.to(widened(x.dtype())); }
+// A cast as eager does it, out of range too.
+Value convert(Value x, DType dtype);
+// Eager's broadcasting. Sizes that the trace's guards make equal need not be written alike.
+Value expand(Value x, const Shape& sizes);
+Value reshape(Value x, const Shape& sizes);
+// Eager lets a tensor with no axes be reduced, scanned or indexed as if it had one.
+Value with_an_axis(Value x);
+// The number of a Literal node.
+std::optional<double> literal_of(Value x);
+// `size` as a value with no axes, of like's dtype and place.
+Value size_like(Value like, const Index& size);
+
+inline Value abs(Value x) { return apply(Op::Abs, x); }
+inline Value exp(Value x) { return apply(Op::Exp, x); }
+inline Value log(Value x) { return apply(Op::Log, x); }
+inline Value sqrt(Value x) { return apply(Op::Sqrt, x); }
+inline Value rsqrt(Value x) { return apply(Op::Rsqrt, x); }
+inline Value is_nan(Value x) { return not_equal(x, x); }
+inline Value zero_unless(Value condition, Value x) { return where(condition, x, x.like(0)); }
+// a * b + c, which for floats is rounded once.
+Value fma(Value a, Value b, Value c);
+// e^x by the hardware's exp2, where the dtype has one. It is meant for x <= 0.
+Value fast_exp(Value x);
+
+// An I64 index below `size`, or a fault.
+Value checked_index(Value index, const Index& size);
+// The same where eager counts negative ones from the end.
+Value wrapped_index(Value index, const Index& size);
+inline Index indirect(int number, const Index& size) { return Index::variable(Role::Indirect, number, size); }
+
+}  // namespace cupola::lowering

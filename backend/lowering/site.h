@@ -1,0 +1,87 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backend/lower.h"
+#include "backend/lowering/values.h"
+
+namespace cupola::lowering {
+
+// Thrown by a lowering that leaves its call to the library.
+struct Declined {};
+
+inline void decline_if(bool condition) {
+  if (condition) throw Declined{};
+}
+
+// One traced call, as its lowering sees it. Arguments go by their position in the schema. Asking for one in a form
+// that it does not have, such as a constant where it is symbolic, declines.
+class Site {
+ public:
+  Site(ValueMap& values, const LoweringOptions& options, std::vector<Argument> arguments, std::vector<int> results);
+  // A part of this call that is itself like a call.
+  Site part(std::vector<Argument> arguments, std::vector<int> results) const;
+
+  Builder& builder() const { return values_.builder(); }
+  ValueMap& values() const { return values_; }
+  const LoweringOptions& options() const { return options_; }
+  Sizes hints() const { return builder().hints(); }
+  // Whether atomics would break the user's wish for repeatable results.
+  bool must_be_ordered() const { return options_.deterministic && place().is_cuda(); }
+
+  const std::vector<int>& results() const { return results_; }
+  bool wants(int result) const { return results_.at(result) >= 0; }
+  // The first result that is defined, with its dtype and device.
+  const Type& result() const;
+  DType dtype() const { return result().dtype; }
+  Place place() const { return result().place; }
+
+  int count() const { return static_cast<int>(arguments_.size()); }
+  const Argument& argument(int i) const { return arguments_.at(i); }
+  bool has(int i) const { return i < count() && !argument(i).is_none(); }
+  bool is_tensor(int i) const;
+  // The elements of a list, as arguments.
+  Site list(int i) const;
+
+  int id(int i) const;
+  const Type& traced(int i) const { return values_.traced(id(i)).type; }
+  Value tensor(int i) const { return values_.read(id(i)); }
+  // A tensor or a number, as `dtype`.
+  Value as(int i, DType dtype) const;
+  // The same in the type that the result is computed in.
+  Value wide(int i) const { return as(i, widened(dtype())); }
+  // An operand of an elementwise op: promoted to `common`, then widened. It has the result's sizes, or none.
+  Value operand(int i, DType common) const;
+  Value operand(int i) const { return operand(i, dtype()); }
+  // The dtype that eager computes an elementwise op of two arguments in.
+  DType common_dtype(int i, int j) const;
+  // A number, or a CPU tensor with no axes beside GPU tensors.
+  bool is_host_scalar(int i) const { return !is_tensor(i) || traced(i).place != place(); }
+
+  // The value of a number that is known while compiling.
+  std::optional<double> known(int i) const;
+  double real(int i) const;
+  Index index(int i) const;
+  int64_t integer(int i) const;
+  bool flag(int i) const { return real(i) != 0; }
+  std::string text(int i) const;
+  Shape shape(int i) const;
+  std::vector<int64_t> integers(int i) const;
+  // Counted from the front. A tensor with no axes is taken to have one.
+  int axis(int i, int rank) const;
+
+  // Constants and functions of the position, on the result's device.
+  Value literal(double value, DType dtype) const { return builder().literal(value, dtype, place()); }
+  Value iota(const Shape& sizes, const Index& index) const { return builder().iota(sizes, index, place()); }
+  Value filled(const Shape& sizes, double value, DType dtype) const;
+
+ private:
+  ValueMap& values_;
+  const LoweringOptions& options_;
+  std::vector<Argument> arguments_;
+  std::vector<int> results_;
+};
+
+}  // namespace cupola::lowering

@@ -1,0 +1,139 @@
+#include "backend/lowering/values.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "ir/error.h"
+#include "ir/strides.h"
+
+namespace cupola::lowering {
+namespace {
+
+NodeId owner_of(const Graph& graph, NodeId id) {
+  while (graph[id].kind == NodeKind::View || (graph[id].kind == NodeKind::Result && graph[id].operands.size() > 1)) {
+    id = graph[id].operands.back();
+  }
+  return id;
+}
+
+// Marks the tensors in the memory of `owner`, and the values that may be computed from them in a reader's kernel.
+std::vector<bool> reading(const Graph& graph, NodeId owner) {
+  std::vector<bool> reads(graph.size());
+  for (NodeId id = owner; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    if (node.in_memory()) {
+      reads[id] = owner_of(graph, id) == owner;
+    } else if (node.kind != NodeKind::Reduce) {
+      reads[id] = std::ranges::any_of(node.operands, [&](NodeId operand) -> bool { return reads[operand]; });
+    }
+  }
+  return reads;
+}
+
+}  // namespace
+
+bool stays_within(const Shape& sizes, const Shape& strides, const Index& offset, const Index& count, Sizes hints) {
+  if (product(sizes).evaluate(hints) == 0) return true;
+  Index last = offset;
+  for (size_t axis = 0; axis < sizes.size(); ++axis) last = last + (sizes[axis] - 1) * strides[axis];
+  return offset.evaluate(hints) >= 0 && last.evaluate(hints) < count.evaluate(hints);
+}
+
+ValueMap::ValueMap(const Trace& trace, Builder& builder)
+    : trace_(trace), builder_(builder), entries_(trace.values.size()) {}
+
+ValueMap::Entry& ValueMap::entry(int id) {
+  Entry& found = entries_.at(id);
+  if (found.base < 0) bug("value {} of the trace is used before it is made", id);
+  return found;
+}
+
+void ValueMap::set_in_memory(int id, Value memory) {
+  entries_.at(id) = {.base = id, .in_memory = true, .value = memory, .tensor = memory};
+}
+
+void ValueMap::set_computed(int id, Value value, std::function<Value()> make_tensor) {
+  entries_.at(id) = {.base = id, .value = value, .make_tensor = std::move(make_tensor)};
+}
+
+void ValueMap::set_view(int id, int viewed) { entries_.at(id) = {.base = entry(viewed).base}; }
+
+void ValueMap::before_overwriting(NodeId tensor) {
+  const std::vector<bool> reads = reading(builder_.graph(), owner_of(builder_.graph(), tensor));
+  const auto is_affected = [&](Value value) { return value && value.id() < std::ssize(reads) && reads[value.id()]; };
+  std::vector<bool> moved(entries_.size());
+  for (int id = 0; id < std::ssize(entries_); ++id) {
+    Entry& found = entries_[id];
+    if (found.base != id || found.in_memory || !(is_affected(found.value) || is_affected(found.tensor))) continue;
+    found.value = this->tensor(id);  // If nothing reads it after all, it is dropped with the dead nodes.
+    found.in_memory = moved[id] = true;
+  }
+  for (int id = 0; id < std::ssize(entries_); ++id) {
+    Entry& found = entries_[id];
+    if (found.base >= 0 && found.base != id && moved[found.base]) found.value = {};
+  }
+}
+
+bool ValueMap::is_in_input(int id) const {
+  const Entry& base = entries_.at(entries_.at(id).base);
+  return base.in_memory && base.tensor.node().kind == NodeKind::Input;
+}
+
+std::optional<Value> ValueMap::reindexed(int id, int base) {
+  const Type& view = traced(id).type;
+  const Type& whole = traced(base).type;
+  const Index offset = traced(id).storage_offset - traced(base).storage_offset;
+  if (view.sizes == whole.sizes && view.strides == whole.strides && offset == 0) return read(base);
+  if (entry(base).in_memory || product(view.sizes) == 0) return std::nullopt;
+  const std::optional<Axes> order = dense_order(whole.sizes, whole.strides, builder_.hints());
+  if (!order || !stays_within(view.sizes, view.strides, offset, product(whole.sizes), builder_.hints())) {
+    return std::nullopt;
+  }
+  Shape strides = view.strides;
+  for (Index& stride : strides) stride = stride_unless_empty(stride_unless_empty(stride, whole.sizes), view.sizes);
+  const Index address = offset + address_of(axis_variables(view.sizes), strides);
+  return builder_.reindex(read(base), view.sizes, unflatten(address, whole.sizes, *order));
+}
+
+Value ValueMap::read(int id) {
+  Entry& found = entry(id);
+  if (!found.value) {
+    const std::optional<Value> computed = reindexed(id, found.base);
+    found.value = computed ? *computed : tensor(id);
+  }
+  return found.value;
+}
+
+Value ValueMap::tensor(int id) {
+  Entry& found = entry(id);
+  if (found.tensor) return found.tensor;
+  const Type& type = traced(id).type;
+  if (found.base != id) {
+    const Index offset = traced(id).storage_offset - traced(found.base).storage_offset;
+    found.tensor = builder_.view(tensor(found.base), type.sizes, type.strides, offset);
+  } else {
+    found.tensor = found.make_tensor ? found.make_tensor() : builder_.materialize(found.value, type);
+  }
+  return found.tensor;
+}
+
+Argument ValueMap::with_tensors(Argument argument) {
+  for_each_leaf(argument, [this](Argument& leaf) {
+    if (const auto* reference = leaf.get<Reference>()) leaf.value = Reference{tensor(reference->id).id()};
+  });
+  return argument;
+}
+
+Value ValueMap::seed(Place place) {
+  for (const Value& known : seeds_) {
+    if (known.place() == place) return known;
+  }
+  const Argument high{Index(std::numeric_limits<int64_t>::max())};
+  const Argument size{Argument::List{{Index(1)}}};
+  const Call call{.op = "aten::randint.low", .arguments = {{Index(0)}, high, size, {DType::I64}, {}, {place}, {}}};
+  const Type type{.dtype = DType::I64, .place = place, .sizes = {1}, .strides = {1}};
+  return seeds_.emplace_back(builder_.reshape(builder_.result(builder_.call(call, false), 0, type), {}));
+}
+
+}  // namespace cupola::lowering

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "ir/builder.h"
+#include "ir/trace.h"
+
+namespace cupola::lowering {
+
+// What stands in the graph for each value of the trace. Kernels read a value's computation, so that it can fuse;
+// calls and outputs get a tensor, which is made when first asked for.
+class ValueMap {
+ public:
+  ValueMap(const Trace& trace, Builder& builder);
+
+  Builder& builder() const { return builder_; }
+  const TraceValue& traced(int id) const { return trace_.values.at(id); }
+
+  Value read(int id);
+  Value tensor(int id);
+  // `argument`, referring to the nodes of tensors instead of the trace's values.
+  Argument with_tensors(Argument argument);
+  // The seed of all random numbers on a device.
+  Value seed(Place place);
+
+  void set_in_memory(int id, Value memory);
+  // `make_tensor` replaces the usual way to a tensor, which is to store the value with its traced strides.
+  void set_computed(int id, Value value, std::function<Value()> make_tensor = {});
+  // `id` shares the memory of `viewed`, as their traced layouts say.
+  void set_view(int id, int viewed);
+  // A call is about to write to `tensor`. Values in its memory are read from there afterwards, and values that were
+  // computed from it are stored first, since a kernel that runs later could not compute them again.
+  void before_overwriting(NodeId tensor);
+
+  // Whether the value is an input or a view of one.
+  bool is_in_input(int id) const;
+  // A negated view keeps its sign outside its memory, where kernels do not see it.
+  void mark_negated(int id) { entries_.at(id).negated = true; }
+  bool is_negated(int id) const { return entries_.at(id).negated; }
+
+ private:
+  struct Entry {
+    int base = -1;           // The value that owns the memory. It may be this one.
+    bool in_memory = false;  // It was never computed by a kernel.
+    bool negated = false;
+    Value value;
+    Value tensor;
+    std::function<Value()> make_tensor;
+  };
+
+  Entry& entry(int id);
+  // A view of a computed value as a reindexing of it, if addresses can be turned back into coordinates.
+  std::optional<Value> reindexed(int id, int base);
+
+  const Trace& trace_;
+  Builder& builder_;
+  std::vector<Entry> entries_;
+  std::vector<Value> seeds_;
+};
+
+// Whether a layout reaches only addresses in [0, count), judged at `hints`.
+bool stays_within(const Shape& sizes, const Shape& strides, const Index& offset, const Index& count, Sizes hints);
+
+}  // namespace cupola::lowering

@@ -1,0 +1,133 @@
+#include "backend/saved/container.h"
+
+#include <c10/util/ScopeExit.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <bit>
+#include <cerrno>
+#include <charconv>
+#include <cstring>
+#include <system_error>
+
+#include "backend/saved/json.h"
+#include "ir/error.h"
+
+namespace cupola::saved {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "the file's numbers are read as they lie");
+
+template <class Number>
+Number number_at(std::string_view bytes) {
+  Number number = 0;
+  std::memcpy(&number, bytes.begin(), sizeof(number));
+  return number;
+}
+
+// Row k gives the effect of a byte that has k more after it, so eight bytes take one step.
+constexpr auto kCrcTables = [] {
+  std::array<std::array<uint32_t, 256>, 8> tables = {};
+  for (uint32_t byte = 0; byte < 256; ++byte) {
+    uint32_t remainder = byte;
+    for (auto& table : tables) {
+      for (int bit = 0; bit < 8; ++bit) remainder = (remainder >> 1) ^ ((remainder & 1) * 0xEDB88320);
+      table[byte] = remainder;
+    }
+  }
+  return tables;
+}();
+
+void check_version(const Json& header) {
+  const Json* metadata = header.find("__metadata__");
+  const Json* stated = metadata ? metadata->find("cupola_format") : nullptr;
+  if (!stated) fail("it is a safetensors file, but cupola.save did not write it");
+  const std::string& text = stated->text();
+  int64_t version = 0;
+  const char* end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, version).ptr != end || version < 1) fail("its format has no valid version");
+  if (version > kFormatVersion) {
+    fail("it has format {}, and this release reads up to {}; upgrade Cupola", version, kFormatVersion);
+  }
+}
+
+StoredTensor read_entry(const Json& entry, std::string_view data) {
+  const int64_t begin = entry["data_offsets"].at(0).integer();
+  const int64_t end = entry["data_offsets"].at(1).integer();
+  if (begin < 0 || end < begin) fail("it is corrupt: a tensor lies from byte {} to byte {}", begin, end);
+  if (end > std::ssize(data)) fail("it is truncated: {} bytes or more are missing", end - std::ssize(data));
+  StoredTensor tensor{entry["dtype"].text(), {}, data.substr(begin, end - begin)};
+  for (const Json& size : entry["shape"].array()) tensor.shape.push_back(size.integer());
+  return tensor;
+}
+
+}  // namespace
+
+StoredTensors read_container(std::string_view file) {
+  constexpr size_t kPrefix = sizeof(uint64_t);
+  if (file.starts_with("PK\3\4")) fail("it is a zip archive, as from torch.save, torch.jit.save or torch.export.save");
+  if (file.size() <= kPrefix) fail("it is truncated: it has only {} bytes", file.size());
+  if (file[kPrefix] != '{') fail("it is not a saved model");
+  const auto header_size = number_at<uint64_t>(file);
+  if (header_size > kLargestHeader) fail("its header has {} bytes, and the limit is {}", header_size, kLargestHeader);
+  if (header_size > file.size() - kPrefix) fail("it is truncated: it ends within its header");
+  const Json header = Json::parse(file.substr(kPrefix, header_size));
+  check_version(header);
+
+  StoredTensors tensors;
+  for (const auto& [name, entry] : header.object()) {
+    if (name != "__metadata__") tensors.emplace(name, read_entry(entry, file.substr(kPrefix + header_size)));
+  }
+  const size_t described = find_tensor(tensors, "cupola.description").bytes.size();
+  if (described > kLargestDescription) {
+    fail("its description has {} bytes, and the limit is {}", described, kLargestDescription);
+  }
+  const std::string_view stated = find_tensor(tensors, "cupola.crc32").bytes;
+  if (stated.size() != sizeof(uint32_t) || stated.end() != file.end()) fail("it is corrupt: bytes follow its checksum");
+  if (crc32(file.substr(0, file.size() - stated.size())) != number_at<uint32_t>(stated)) {
+    fail("it is corrupt: its checksum is wrong");
+  }
+  return tensors;
+}
+
+const StoredTensor& find_tensor(const StoredTensors& tensors, const std::string& name) {
+  const auto found = tensors.find(name);
+  if (found == tensors.end()) fail("it is corrupt: it lacks the tensor '{}'", name);
+  return found->second;
+}
+
+uint32_t crc32(std::string_view bytes) {
+  uint32_t crc = ~uint32_t{0};
+  for (; bytes.size() >= 8; bytes.remove_prefix(8)) {
+    const uint64_t word = number_at<uint64_t>(bytes) ^ crc;
+    crc = 0;
+#pragma GCC unroll 8
+    for (int k = 0; k < 8; ++k) crc ^= kCrcTables[7 - k][(word >> (8 * k)) & 0xFF];
+  }
+  for (const char byte : bytes) crc = (crc >> 8) ^ kCrcTables[0][(crc ^ static_cast<uint8_t>(byte)) & 0xFF];
+  return ~crc;
+}
+
+MappedFile::MappedFile(const std::filesystem::path& path) {
+  const auto give_up = [] { fail("{}", std::generic_category().message(errno)); };
+  // Opening a pipe would wait for its writer.
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (file < 0) give_up();
+  const auto closing = c10::make_scope_exit([file] { close(file); });
+  struct stat status = {};
+  if (fstat(file, &status) != 0) give_up();
+  if (!S_ISREG(status.st_mode)) fail("it is not a regular file");
+  if (status.st_size == 0) return;
+  start_ = mmap(nullptr, status.st_size, PROT_READ, MAP_PRIVATE, file, 0);
+  if (start_ == MAP_FAILED) give_up();
+  size_ = status.st_size;
+}
+
+MappedFile::~MappedFile() {
+  if (size_ > 0) munmap(start_, size_);
+}
+
+}  // namespace cupola::saved

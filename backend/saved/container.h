@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+// A saved model is a safetensors file. docs/format.md describes it.
+namespace cupola::saved {
+
+constexpr int64_t kFormatVersion = 1;
+constexpr size_t kLargestHeader = size_t{16} << 20;
+constexpr size_t kLargestDescription = size_t{64} << 20;
+constexpr size_t kHighestRank = 64;
+
+struct StoredTensor {
+  std::string dtype;
+  std::vector<int64_t> shape;
+  std::string_view bytes;
+};
+
+using StoredTensors = std::map<std::string, StoredTensor>;
+
+// The tensors point into `file`. Throws Error unless it is whole, and of a format that this release reads.
+StoredTensors read_container(std::string_view file);
+const StoredTensor& find_tensor(const StoredTensors& tensors, const std::string& name);
+
+// As zlib's.
+uint32_t crc32(std::string_view bytes);
+
+class MappedFile {
+ public:
+  explicit MappedFile(const std::filesystem::path& path);
+  MappedFile(const MappedFile&) = delete;
+  MappedFile& operator=(const MappedFile&) = delete;
+  ~MappedFile();
+
+  std::string_view bytes() const { return {static_cast<const char*>(start_), size_}; }
+
+ private:
+  void* start_ = nullptr;
+  size_t size_ = 0;
+};
+
+}  // namespace cupola::saved

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "backend/saved/description.h"
+
+// Compiled kernels that travel in a saved model. They are only a cache, found by their source text.
+namespace cupola::saved {
+
+struct BuiltKernel {
+  std::string target;
+  std::string source;
+  std::string binary;
+};
+
+// Checks that the description will load, and compiles what it needs on each target, such as "sm_90" or "x86-64-v3",
+// at the exported sizes and a spread of others. It needs no GPU.
+std::vector<BuiltKernel> build_kernels(const Json& description, const std::vector<std::string>& targets);
+
+// Hands the kernel cache those that this machine can run. Says whether any is for the CPU.
+bool offer_kernels(const Description& description, const StoredTensors& tensors);
+
+}  // namespace cupola::saved

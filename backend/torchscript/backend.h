@@ -1,0 +1,35 @@
+#pragma once
+
+#include <torch/csrc/jit/backends/backend_detail.h>
+#include <torch/csrc/jit/backends/backend_interface.h>
+
+#include <memory>
+#include <vector>
+
+namespace cupola::torchscript {
+
+constexpr const char* kBackendName = "cupola";
+
+// Runs once, when a module is lowered. What it gives is saved: here, the module itself. `specification` has each
+// method's options, as a JSON object in a string.
+c10::IValue preprocess(const torch::jit::Module& module, const c10::Dict<c10::IValue, c10::IValue>& specification,
+                       const torch::jit::BackendDebugHandleGenerator& debug_handles);
+
+// A lowered module makes one of these each time it is loaded.
+class Backend : public torch::jit::PyTorchBackendInterface {
+ public:
+  Backend();
+  ~Backend() override;
+
+  bool is_available() override { return true; }
+  c10::impl::GenericDict compile(c10::IValue processed, c10::impl::GenericDict specification) override;
+  c10::impl::GenericList execute(c10::IValue handle, c10::impl::GenericList inputs) override;
+
+ private:
+  struct Method;
+
+  c10::IValue module_;
+  std::vector<Method> methods_;
+};
+
+}  // namespace cupola::torchscript
