@@ -1,0 +1,105 @@
+"""The function that Dynamo calls with each graph."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
+from torch._guards import TracingContext
+from torch.fx import GraphModule
+
+from cupola import _C, _build
+from cupola._compiled import CompiledGraph
+from cupola._decompositions import decomposition_table
+from cupola._partition import partition
+from cupola._quant import unpack_options
+from cupola._trace import translate
+
+
+def backend(
+    graph: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """What torch.compile finds under the name "cupola"."""
+    settings = parse_options({**({"mode": mode} if mode else {}), **(options or {})})
+    compiled = compile_graph(graph, example_inputs, settings)
+    # aot_compile sets this, and needs a result that it can save.
+    return BundledAOTAutogradSerializableCallable(compiled) if functorch_config.force_autograd_cache else compiled
+
+
+def compile_graph(
+    graph: GraphModule, example_inputs: Sequence[Any], settings: _C.Options, **aot_options: Any
+) -> Callable[..., Any]:
+    def compile_forward(module: GraphModule, _inputs: Sequence[Any]) -> CompiledGraph:
+        compiled = translate(module, settings)
+        compiled.load()
+        return compiled
+
+    def compile_backward(module: GraphModule, _inputs: Sequence[Any]) -> CompiledGraph:
+        return translate(module, settings)
+
+    config: Any = torch.compiler.config
+    with config.patch(cache_key_tag=config.cache_key_tag + cache_tag(settings)):
+        return run_aot_autograd(
+            graph,
+            example_inputs,
+            SerializableAOTDispatchCompiler(CompiledGraph, compile_forward),
+            SerializableAOTDispatchCompiler(CompiledGraph, without_donation(compile_backward)),
+            **aot_options,
+        )
+
+
+def parse_options(options: Mapping[str, Any]) -> _C.Options:
+    """Also reads torch's deterministic flag, which then holds for the backward graph too."""
+    return _C.Options([(name, v if v is None or isinstance(v, bool) else str(v)) for name, v in options.items()])
+
+
+def run_aot_autograd(
+    graph: GraphModule,
+    example_inputs: Sequence[Any],
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+    **aot_options: Any,
+) -> Callable[..., Any]:
+    unpack_options(graph)
+    training = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in example_inputs)
+    compiler = aot_autograd(
+        fw_compiler=forward,
+        bw_compiler=backward,
+        partition_fn=partition,
+        decompositions=decomposition_table(training),
+        keep_inference_input_mutations=True,
+        **aot_options,
+    )
+    # A cache entry holds both graphs, and is only written while these settings last.
+    with functorch_config.patch(
+        bundled_autograd_cache=True, force_non_lazy_backward_lowering=True, donated_buffer=True
+    ):
+        return compiler(graph, example_inputs)
+
+
+def without_donation(compiler: Callable[..., CompiledGraph]) -> Callable[..., CompiledGraph]:
+    """AOTAutograd refuses retain_graph=True if saved tensors may be overwritten. Cupola only frees them."""
+
+    def compile_backward(module: GraphModule, inputs: Sequence[Any]) -> CompiledGraph:
+        context = TracingContext.try_get()
+        if context and context.fw_metadata and context.fw_metadata.bw_donated_idxs:
+            context.fw_metadata.bw_donated_idxs.clear()  # In place: tensor subclasses have a second owner of the list.
+        return compiler(module, inputs)
+
+    return compile_backward
+
+
+def cache_tag(settings: _C.Options) -> str:
+    """What shapes a Trace but is missing from AOTAutograd's own cache key."""
+    autocast = [torch.get_autocast_dtype(d) if torch.is_autocast_enabled(d) else None for d in ("cpu", "cuda")]
+    cuda = torch.backends.cuda
+    attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+    libraries = attention, torch._C._get_sdp_priority_order(), torch.backends.cudnn.enabled
+    return repr(("cupola", _build.identity(), settings.items(), torch.get_default_dtype(), autocast, libraries))

@@ -1,0 +1,78 @@
+"""Writes the safetensors file that holds a saved model."""
+
+import ctypes
+import json
+import os
+import secrets
+import struct
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+FORMAT_VERSION = 1
+CHECKSUM = "cupola.crc32"
+DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+def write(path: Path, contents: Mapping[str, torch.Tensor | bytes]) -> None:
+    """Whatever goes wrong, `path` is left either as it was or whole."""
+    path = path.resolve()
+    temporary = path.with_name(f".cupola-{secrets.token_hex(8)}")
+    try:
+        with temporary.open("xb") as file:
+            checksum = 0
+            for piece in _pieces(contents):
+                file.write(piece)
+                checksum = zlib.crc32(piece, checksum)
+            file.write(struct.pack("<I", checksum))
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            temporary.chmod(path.stat().st_mode)
+        temporary.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _pieces(contents: Mapping[str, torch.Tensor | bytes]) -> Iterator[Any]:
+    # Widest elements first, so that each tensor is aligned with no gap before it, as safetensors demands.
+    ordered = sorted(contents.items(), key=lambda item: -getattr(item[1], "itemsize", 1))
+    header: dict[str, Any] = {"__metadata__": {"cupola_format": str(FORMAT_VERSION)}}
+    offset = 0
+    for name, content in [*ordered, (CHECKSUM, bytes(4))]:
+        size = len(content) if isinstance(content, bytes) else content.nbytes
+        header[name] = {"dtype": "U8", "shape": [size], "data_offsets": [offset, offset + size]}
+        if isinstance(content, torch.Tensor) and content.dtype in DTYPES:
+            header[name] |= {"dtype": DTYPES[content.dtype], "shape": list(content.shape)}
+        offset += size
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    yield struct.pack("<Q", len(text)) + text
+    for _, content in ordered:
+        if isinstance(content, bytes):
+            yield content
+        elif content.numel() > 0:
+            dense = content.detach().cpu().resolve_conj().contiguous()
+            yield (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())

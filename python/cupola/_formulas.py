@@ -1,0 +1,73 @@
+"""Writes Python's arithmetic on numbers as the formulas of a saved model, which C++ evaluates."""
+
+import ast
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import sympy
+from torch.utils._sympy.printers import PythonPrinter
+
+# A number, ["arg", position], or an operation's name and its operands.
+Formula = Any
+
+UNCHANGED = """abs add ceil cos eq float floor floordiv ge gt le log2 lt max min mod mul ne neg pow round sin sqrt sub
+    tan tanh truediv trunc and or not""".split()  # noqa: SIM905
+# By the names of functions, less "sym_" and underscores, and of syntax nodes.
+OPERATIONS = {name: name for name in UNCHANGED} | {
+    "int": "trunc",
+    "ite": "if",
+    "mult": "mul",
+    "div": "truediv",
+    "usub": "neg",
+    "noteq": "ne",
+    "lte": "le",
+    "gte": "ge",
+    "sum": "add",
+}
+CHAINED = {"add", "min", "max", "and", "or"}
+
+
+def literal(value: Any) -> Any:
+    if isinstance(value, float):
+        return {"float": repr(value)}
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    raise ValueError(f"cupola: a saved model cannot hold the constant {value!r}")
+
+
+def operation(name: str, operands: Iterable[Formula]) -> Formula:
+    known = OPERATIONS.get(name.strip("_").removeprefix("sym_").lower())
+    if known is None:
+        raise ValueError(f"cupola: the model calls {name}, which needs Python, so it cannot be saved")
+    if known in CHAINED:
+        return functools.reduce(lambda a, b: [known, a, b], operands)
+    return [known, *operands]
+
+
+def from_source(source: str, resolve: Callable[[str], Formula | None]) -> Formula:
+    """`resolve` gives the formula for a part of the source that is an argument."""
+
+    def convert(node: ast.expr) -> Formula:
+        if (argument := resolve(ast.unparse(node))) is not None:
+            return argument
+        match node:
+            case ast.Constant(value):
+                return literal(value)
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+                return operation(type(op).__name__, [convert(left), convert(right)])
+            case ast.UnaryOp(unary, operand):
+                return operation(type(unary).__name__, [convert(operand)])
+            case ast.BoolOp(junction, values):
+                return operation(type(junction).__name__, [convert(value) for value in values])
+            case ast.IfExp(test, body, orelse):
+                return ["if", convert(test), convert(body), convert(orelse)]
+            case ast.Call(ast.Name(name) | ast.Attribute(_, name), arguments, []):
+                return operation(name, [convert(argument) for argument in arguments])
+        raise ValueError(f"cupola: the model depends on `{source}`, which a saved model cannot compute")
+
+    return convert(ast.parse(source, mode="eval").body)
+
+
+def from_sympy(expression: sympy.Expr, operands: dict[sympy.Symbol, Formula]) -> Formula:
+    return from_source(PythonPrinter().doprint(expression), {str(s): f for s, f in operands.items()}.get)
