@@ -1,0 +1,30 @@
+import os
+import tempfile
+
+import pytest
+import torch
+
+
+def pytest_configure(config):
+    """Gives the run its own caches. Workers and child processes inherit them."""
+    if hasattr(config, "workerinput"):
+        torch.set_num_threads(2)
+        return
+    folder = tempfile.TemporaryDirectory(prefix="cupola-test-")
+    config.add_cleanup(folder.cleanup)
+    os.environ["CUPOLA_CACHE_DIR"] = os.path.join(folder.name, "cupola")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(folder.name, "torch")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_start():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return request.param

@@ -1,0 +1,57 @@
+import pytest
+import torch
+
+from kernels.programs import PROGRAMS, assert_agrees_with_eager, assert_same_bits, randn
+from python.helpers import compiled
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_every_family_agrees_with_eager_with_static_and_symbolic_sizes(name):
+    program = PROGRAMS[name]
+    operands = program.operands()
+    results = compiled(program, dynamic=False)(*operands)
+    assert_agrees_with_eager(results, program, operands)
+    torch.compiler.reset()
+    assert_same_bits(compiled(program, dynamic=True)(*operands), results)
+
+
+def test_the_number_of_threads_changes_no_bit(set_threads):
+    def program(x, rows):
+        sums = x.new_zeros(7, x.shape[1]).index_add(0, rows, x)
+        return x.sum(), x.var(), x.sum(0), x.softmax(1), x.cumsum(0), x.flatten().softmax(0), x.exp(), sums
+
+    operands = randn(700, 1031), torch.randint(7, (700,))
+    outcomes = []
+    for threads in (1, 3):
+        set_threads(threads)
+        outcomes.append(compiled(program)(*operands))
+    # With AVX2, eager's own fp32 softmax of so long a row is less exact than the tolerance.
+    assert_agrees_with_eager(outcomes[0], lambda x, rows: [y.float() for y in program(x.double(), rows)], operands)
+    assert_same_bits(*outcomes)
+
+
+def test_long_sums_stay_accurate():
+    x = torch.full((1 << 25,), 0.1)
+    whole, columns = compiled(lambda x: (x.sum(), x.view(-1, 16).sum(0)))(x)
+    exact = x[0].double() * x.numel()
+    torch.testing.assert_close(whole.double(), exact, rtol=2e-6, atol=0)
+    torch.testing.assert_close(columns.double(), (exact / 16).expand(16), rtol=2e-6, atol=0)
+
+
+def test_cumsum_has_eagers_bits():
+    x = randn(40, 3000)
+    assert_same_bits(compiled(lambda x: (x.cumsum(0), x.cumsum(1)))(x), (x.cumsum(0), x.cumsum(1)))
+
+
+def test_short_rows_keep_their_bits_when_fusion_changes_the_schedule():
+    x = randn(100, 11)
+    alone = compiled(lambda x: x.sum(1))(x)
+    fused = compiled(lambda x: (x.sum(1), x.double() - x.sum(1, keepdim=True)))(x)
+    assert_same_bits(alone, fused[0])

@@ -1,0 +1,37 @@
+import copy
+import json
+import os
+import subprocess
+import sys
+import textwrap
+
+import torch
+
+
+def compiled(fn, **settings):
+    return torch.compile(fn, backend="cupola", **{"fullgraph": True, **settings})
+
+
+def check(fn, *calls, rtol=None, atol=None, **settings):
+    """Compares results, updated inputs and gradients with eager's, for each tuple of arguments."""
+    ours = compiled(fn, **settings)
+    for args in calls:
+        torch.testing.assert_close(outcome(ours, args), outcome(fn, args), rtol=rtol, atol=atol, equal_nan=True)
+
+
+def outcome(fn, args):
+    args = copy.deepcopy(args)
+    results = torch.utils._pytree.tree_leaves(fn(*args))
+    leaves = [a for a in args if getattr(a, "requires_grad", False)]
+    roots = [r for r in results if getattr(r, "requires_grad", False)]
+    seeds = [torch.linspace(0.5, 1.5, r.numel()).view(r.shape).to(r) for r in roots]
+    gradients = torch.autograd.grad(roots, leaves, seeds) if roots else ()
+    return {"results": results, "arguments": args, "gradients": gradients}
+
+
+def in_new_process(code, **environment):
+    """Runs the code, whose last line of output is JSON, and returns that."""
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
