@@ -84,6 +84,13 @@ struct Refusal {
   std::string reason;
 };
 
+// A value that says where rows of different lengths start, among `total` elements.
+struct JaggedOffsets {
+  NodeId node = kNoNode;
+  Index total;
+  Index longest;  // The padded length of a row.
+};
+
 // Immutable SSA: every operand comes before its user.
 struct Graph {
   std::vector<Node> nodes;
@@ -95,6 +102,7 @@ struct Graph {
   std::vector<Refusal> refusals;     // The operands that were not fused into their matmuls.
   // The graph gives right results at any sizes, but is the best one only while none of these is negative.
   std::vector<Index> assumptions;
+  std::vector<JaggedOffsets> jagged;  // Lets the tuner make up valid offsets.
 
   const Node& operator[](NodeId id) const { return nodes[id]; }
   int size() const { return static_cast<int>(nodes.size()); }
