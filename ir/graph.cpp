@@ -125,6 +125,8 @@ Graph without_dead_nodes(Graph graph) {
   rename_all(graph.inputs);
   rename_all(graph.constants);
   rename_references(graph.outputs);
+  for (JaggedOffsets& offsets : graph.jagged) offsets.node = renamed[offsets.node];
+  std::erase_if(graph.jagged, [](const JaggedOffsets& offsets) { return offsets.node == kNoNode; });
   return graph;
 }
 

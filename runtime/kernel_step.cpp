@@ -95,7 +95,7 @@ size_t KernelStep::time(const Choice& choice, const Slots& slots, Pointers buffe
   const Kernel& kernel = variants_.kernel();
   const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
   try {
-    const Rehearsal rehearsal(kernel, slots, buffers);
+    const Rehearsal rehearsal(variants_.graph(), kernel, symbols_, slots, buffers);
     Contest contest{
         .key = choice.contest_key,
         .device = device_of(kernel.place),

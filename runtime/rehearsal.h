@@ -10,11 +10,12 @@
 
 namespace cupola {
 
-// Buffers on which a kernel can be run again and again with no effect. It reads the call's own data, so indices and
-// offsets are as valid and as scattered as in real use, and it writes to scratch memory.
+// Buffers on which a kernel can be run again and again with no effect. It writes to scratch memory. It reads the
+// call's own data, except for indices and jagged offsets, which a first call often leaves at zero.
 class Rehearsal {
  public:
-  Rehearsal(const Kernel& kernel, const Slots& slots, std::span<const void* const> buffers);
+  Rehearsal(const Graph& graph, const Kernel& kernel, Sizes sizes, const Slots& slots,
+            std::span<const void* const> buffers);
 
   std::span<const void* const> buffers() const { return buffers_; }
   // Puts back what the kernel both reads and writes.

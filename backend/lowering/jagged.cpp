@@ -13,12 +13,13 @@ namespace {
 constexpr int64_t kMostRows = int64_t{1} << 30;
 
 struct Offsets {
-  explicit Offsets(const Site& s) {
+  Offsets(const Site& s, const Index& total, const Index& longest) {
     decline_if(s.list(1).count() != 1);
     const Type& type = s.list(1).traced(0);
     decline_if(type.rank() != 1 || (type.dtype != DType::I32 && type.dtype != DType::I64) || type.sizes[0] == 1);
     all = s.list(1).as(0, DType::I64);
     rows = all.size(0) - 1;
+    s.builder().note(JaggedOffsets{s.list(1).tensor(0).id(), total, longest});
   }
 
   Value starts() const { return all.builder().slice(all, 0, 0, rows); }
@@ -38,9 +39,9 @@ Value over_features(Value index, const Shape& sizes) {
 }
 
 Value to_padded(const Site& s) {
-  const Offsets offsets(s);
   const Shape& sizes = s.result().sizes;
   const Value values = s.tensor(0);
+  const Offsets offsets(s, values.size(0), sizes.at(1));
   const Shape cells = {offsets.rows, sizes.at(1)};
   const Value start = reshape(offsets.starts(), {offsets.rows, 1});
   const Value end = reshape(offsets.ends(), {offsets.rows, 1});
@@ -84,11 +85,11 @@ Value lengths_are_valid(const Site& s, const Offsets& offsets, const Index& tota
 }
 
 Value to_jagged(const Site& s) {
-  const Offsets offsets(s);
   const Shape& sizes = s.result().sizes;
   const Value dense = s.tensor(0);
   const Index total = sizes.at(0);
   const Index longest = dense.size(1);
+  const Offsets offsets(s, total, longest);
   decline_if(total == 0 || longest == 0 || dense.size(0).evaluate(s.hints()) != offsets.rows.evaluate(s.hints()));
 
   const Value position = s.iota({total}, axis_variables({total})[0]);

@@ -1,7 +1,10 @@
 #include <ATen/ops/ones.h>
+#include <ATen/ops/zeros.h>
 #include <torch/library.h>
 
 #include <algorithm>
+#include <functional>
+#include <set>
 
 #include "include/cupola/timer.h"
 #include "include/cupola/tuning.h"
@@ -177,9 +180,13 @@ struct RivalledCpu : Device {
   std::vector<void*> load(const std::string& binary, const KernelSource& source) const override {
     return cpu->load(binary, source);
   }
-  void launch(const Launch& launch, std::span<const uint64_t> words) const override { cpu->launch(launch, words); }
+  void launch(const Launch& launch, std::span<const uint64_t> words) const override {
+    cpu->launch(launch, words);
+    if (after_launch) after_launch(words);
+  }
 
   std::shared_ptr<const Device> cpu = device_at({});
+  std::function<void(std::span<const uint64_t>)> after_launch;
 };
 
 TEST_F(TunerTest, IndicesStayValidWhileAKernelThatAdvancesThemIsTimed) {
@@ -195,6 +202,104 @@ TEST_F(TunerTest, IndicesStayValidWhileAKernelThatAdvancesThemIsTimed) {
   t.finish({}, {}, {.mode = Mode::MaxAutotune})->run({at::ones({3}, at::kLong).mul(9), updated});
   EXPECT_GT(counted("pointwise_timings"), 0);
   EXPECT_TRUE(updated.eq(9).all().item<bool>());
+}
+
+// Tunes one kernel whose integer inputs are all zero. A check that fails meanwhile throws.
+class TimingInputsTest : public TunerTest {
+ protected:
+  static constexpr int64_t kTable = 100;
+  static constexpr int64_t kIndices = 1000;
+
+  // The first `count` numbers that the kernel was timed with in place of input `which`.
+  std::vector<int64_t> timed_with(const Argument& result, const Values& inputs, int which, int64_t count) {
+    const auto rivalled = std::make_shared<RivalledCpu>();
+    std::vector<std::vector<uint64_t>> launches;
+    std::optional<size_t> word;
+    std::vector<int64_t> seen;
+    rivalled->after_launch = [&](std::span<const uint64_t> words) {
+      const auto* numbers = word ? reinterpret_cast<const int64_t*>(words[*word]) : nullptr;  // NOLINT(*-int-to-ptr)
+      if (numbers && seen.empty()) seen.assign(numbers, numbers + count);
+      launches.emplace_back(words.begin(), words.end());
+    };
+    replace_cpu_device(rivalled);
+    t_.finish({result}, {}, {.autotune = false})->run(inputs);
+    const auto address = reinterpret_cast<uintptr_t>(inputs[which].toTensor().data_ptr());
+    word = std::ranges::find(launches.at(0), address) - launches[0].begin();
+    t_.finish({result}, {}, {.mode = Mode::MaxAutotune})->run(inputs);
+    EXPECT_GT(launches.size(), 2);
+    EXPECT_EQ(launches.back().at(*word), address);
+    return seen;
+  }
+  std::set<int64_t> indices_for(const std::function<Argument(const Argument&)>& compute) {
+    const Argument table = t_.input(tensor_type({kTable}));
+    const Argument found =
+        t_.op("aten::index.Tensor", {table, list({compute(t_.input(integers_))})}, tensor_type({kIndices}));
+    const std::vector<int64_t> seen =
+        timed_with(found, {at::ones({kTable}), at::zeros({kIndices}, at::kLong)}, 1, kIndices);
+    return {seen.begin(), seen.end()};
+  }
+  Argument op(const std::string& name, std::vector<Argument> arguments) {
+    return t_.op(name, std::move(arguments), integers_);
+  }
+  static std::set<int64_t> below(int64_t bound) {
+    std::set<int64_t> numbers;
+    while (bound-- > 0) numbers.insert(bound);
+    return numbers;
+  }
+
+  void SetUp() override { replace_cpu_device(nullptr); }
+
+  Tracer t_;
+  const Type integers_ = tensor_type({kIndices}, DType::I64);
+};
+
+TEST_F(TimingInputsTest, IndicesCoverTheirAxis) { EXPECT_EQ(indices_for(std::identity()), below(kTable)); }
+
+TEST_F(TimingInputsTest, ArithmeticOnAnIndexNarrowsOrWidensItsRange) {
+  const auto shifted_page = [&](const Argument& x) {
+    return op("aten::add.Scalar", {op("aten::floor_divide.Scalar", {x, number(4)}), number(2), number(1)});
+  };
+  EXPECT_EQ(indices_for(shifted_page), below((kTable - 2) * 4));
+}
+
+TEST_F(TimingInputsTest, ClampedIndicesStayWithinTheAxis) {
+  EXPECT_EQ(indices_for([&](const Argument& x) {
+              return op("aten::clamp", {x, number(0), number(kTable - 1)});
+            }),
+            below(kTable));
+}
+
+TEST_F(TimingInputsTest, IndicesThatCannotBeShownValidStayTheCallersOwn) {
+  EXPECT_EQ(indices_for([&](const Argument& x) { return op("aten::bitwise_xor.Scalar", {x, number(5)}); }), below(1));
+}
+
+TEST_F(TimingInputsTest, ATableOfIndicesIsMadeUpWithTheIndicesIntoIt) {
+  const Argument values = t_.input(tensor_type({kTable}));
+  const Argument pages = t_.input(tensor_type({7}, DType::I64));
+  const Argument chosen = op("aten::index_select", {pages, number(0), t_.input(integers_)});
+  const Argument found = t_.op("aten::index_select", {values, number(0), chosen}, tensor_type({kIndices}));
+  const at::Tensor mostly_unused = at::ones({7}, at::kLong).neg();
+  mostly_unused[0] = 3;
+  const auto seen =
+      timed_with(found, {at::ones({kTable}), mostly_unused, at::zeros({kIndices}, at::kLong)}, 2, kIndices);
+  EXPECT_EQ(std::set(seen.begin(), seen.end()), below(7));
+}
+
+TEST_F(TimingInputsTest, JaggedOffsetsRiseUnevenlyFromZeroToTheLength) {
+  constexpr int64_t kBatch = 21;
+  constexpr int64_t kLongest = 64;
+  const Argument values = t_.input(tensor_type({kIndices, 2}));
+  const Argument offsets = list({t_.input(tensor_type({kBatch + 1}, DType::I64))});
+  const Argument padded = t_.op("aten::_jagged_to_padded_dense_forward",
+                                {values, offsets, list({number(kLongest)}), {0.0}}, tensor_type({kBatch, kLongest, 2}));
+  const auto seen = timed_with(padded, {at::ones({kIndices, 2}), at::zeros({kBatch + 1}, at::kLong)}, 1, kBatch + 1);
+  std::set<int64_t> lengths;
+  for (int row = 0; row < kBatch; ++row) lengths.insert(seen.at(row + 1) - seen[row]);
+  EXPECT_EQ(seen.front(), 0);
+  EXPECT_EQ(seen.back(), kIndices);
+  EXPECT_GE(*lengths.begin(), 0);
+  EXPECT_LE(*lengths.rbegin(), kLongest);
+  EXPECT_GT(lengths.size(), 5);
 }
 
 TEST(TimerTest, FindsTheDeviceOfNestedArguments) {
