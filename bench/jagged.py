@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Workload = runpy.run_path(str(Path(__file__).with_name("kernels.py")))["Workload"]
+Workload = runpy.run_path(str(Path(__file__).with_name("kernel_workloads.py")))["Workload"]
 aten = torch.ops.aten
 
 

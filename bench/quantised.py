@@ -1,4 +1,4 @@
-"""Quantised matmuls beyond those of kernels.py: other spellings, shapes and numbers of rows, and two library kernels.
+"""Quantised matmuls beyond kernel_workloads.py: other spellings, shapes and numbers of rows, and two library kernels.
 
 python time_kernels.py --workloads quantised.py -k rows --backends inductor cupola
 python time_kernels.py --workloads quantised.py -k libraries --backends eager
@@ -10,10 +10,9 @@ import functools
 
 import torch
 import torch.nn.functional as F
+from kernel_workloads import Workload, rand
 from spellings import SPELLINGS, Layer, integers
 from torch import Tensor
-
-from kernels import Workload, rand
 
 USUAL = Layer(14336, 4096)
 SHAPES = {

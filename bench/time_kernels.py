@@ -174,7 +174,7 @@ def make_cpu_timing_fair() -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--backends", nargs="+", default=["inductor", "cupola"])
-    parser.add_argument("--workloads", type=Path, default=Path(__file__).with_name("kernels.py"))
+    parser.add_argument("--workloads", type=Path, default=Path(__file__).with_name("kernel_workloads.py"))
     parser.add_argument("-k", nargs="+", default=[""], help="keep names or groups that hold one of these words")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kernels.programs import PROGRAMS, assert_agrees_with_eager, assert_same_bits, randn
+from kernel_programs import PROGRAMS, assert_agrees_with_eager, assert_same_bits, randn
 from python.helpers import compiled
 
 

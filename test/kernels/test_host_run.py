@@ -5,7 +5,7 @@ import torch
 
 import cupola
 from host_cuda import imitating
-from kernels.programs import PROGRAMS, assert_agrees_with_eager, assert_same_bits, randn
+from kernel_programs import PROGRAMS, assert_agrees_with_eager, assert_same_bits, randn
 from python.helpers import compiled
 from python.test_cases import BUILDERS, run
 
