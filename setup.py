@@ -1,5 +1,7 @@
 """Has CMake build libcupola and cupola._C against the installed torch."""
 
+import contextlib
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -26,6 +28,20 @@ class BuildWithCMake(build_ext):  # type: ignore[misc]
         subprocess.run(["cmake", "--build", self.build_temp, "-j", jobs], check=True)
 
 
+def torch_requirement() -> str:
+    """A build works with the one minor version of torch that it was made for. The source suits any from the oldest."""
+    if "sdist" not in sys.argv:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # Then CMake says what is missing.
+            major, minor = importlib.metadata.version("torch").split(".")[:2]
+            return f"torch=={major}.{minor}.*"
+    return "torch>=2.11"
+
+
 # `make build` has put the libraries in python/cupola already, so `make develop` sets this.
 prebuilt = os.environ.get("CUPOLA_PREBUILT") == "1"
-setup(ext_modules=[] if prebuilt else [Extension("cupola._C", sources=[])], cmdclass={"build_ext": BuildWithCMake})
+setup(
+    license="MIT",
+    install_requires=[torch_requirement()],
+    ext_modules=[] if prebuilt else [Extension("cupola._C", sources=[])],
+    cmdclass={"build_ext": BuildWithCMake},
+)
