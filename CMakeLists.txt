@@ -1,5 +1,8 @@
 cmake_minimum_required(VERSION 3.22)
-project(Cupola VERSION 0.1.0 LANGUAGES CXX)
+file(STRINGS python/cupola/_version.py version REGEX "^__version__")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+project(Cupola VERSION ${version} LANGUAGES CXX)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS python/cupola/_version.py)
 
 option(CUPOLA_PYTHON "Build the extension module cupola._C" ON)
 option(CUPOLA_TESTS "Build the tests" ON)
@@ -87,8 +90,8 @@ if(CUPOLA_PYTHON)
   target_link_libraries(cupola_python PRIVATE cupola torch_python)
   set_target_properties(cupola_python PROPERTIES OUTPUT_NAME _C CXX_VISIBILITY_PRESET hidden)
   set_target_properties(cupola_python PROPERTIES ${in_groups})
-  set_source_files_properties(python/binding/model.cpp python/binding/program.cpp python/binding/torchscript.cpp
-    python/binding/values.cpp PROPERTIES UNITY_GROUP values)
+  set_source_files_properties(python/binding/hooks.cpp python/binding/inspection.cpp python/binding/model.cpp
+    python/binding/program.cpp python/binding/torchscript.cpp python/binding/values.cpp PROPERTIES UNITY_GROUP values)
   set_source_files_properties(python/binding/module.cpp PROPERTIES
     COMPILE_DEFINITIONS CUPOLA_TORCHSCRIPT=$<BOOL:${CUPOLA_TORCHSCRIPT}>)
   cupola_place_in_package(cupola_python)

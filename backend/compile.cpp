@@ -3,14 +3,30 @@
 #include <ATen/Context.h>
 
 #include <algorithm>
+#include <deque>
 
+#include "backend/reproducer.h"
+#include "backend/trace_io.h"
+#include "ir/error.h"
+#include "runtime/contest.h"
 #include "runtime/device.h"
+#include "runtime/log.h"
+#include "runtime/progress.h"
+#include "runtime/selection.h"
 
 namespace cupola {
 namespace {
 
 bool is_cpu_tensor(const TraceValue& value) {
   return value.type.kind == ValueKind::Tensor && value.type.place.is_cpu();
+}
+
+void log_plan(const Trace& trace, const Plan& plan) {
+  log_message(LogLevel::Info, "planned a graph: operators {}, kernels {}, library calls {}", trace.calls.size(),
+              plan.kernels.size(), std::ranges::count(plan.steps, Step::Kind::Call, &Step::kind));
+  for (const Refusal& refusal : plan.refusals) {
+    log_message(LogLevel::Debug, "did not fuse {} and {}: {}", refusal.first, refusal.second, refusal.reason);
+  }
 }
 
 }  // namespace
@@ -29,21 +45,61 @@ LoweringOptions lowering_options(const Trace& trace, const Options& options, boo
   return lowering;
 }
 
+Plan plan_or_report(const Trace& trace, const LoweringOptions& lowering, const Options& options) {
+  const auto with_reproducer = [&](const std::exception& error) {
+    const Sizes sizes = lowering.sizes.empty() ? trace.hints : lowering.sizes;
+    const std::string script = reproducer_of(save_program(trace, options), sizes, error.what());
+    return fmt::format("{}\n{}", error.what(), save_reproducer(script));
+  };
+  try {
+    const Progress progress("fusing a graph");
+    return make_plan(lower(trace, lowering));
+  } catch (const Error& error) {
+    throw Error(with_reproducer(error));
+  } catch (const std::logic_error& bug) {
+    throw InternalError(with_reproducer(bug));
+  }
+}
+
+void compile_again(const Trace& trace, const Options& options, Sizes sizes) {
+  if (sizes.size() != trace.hints.size()) fail("the graph has {} sizes, not {}", trace.hints.size(), sizes.size());
+  LoweringOptions lowering = lowering_options(trace, options);
+  lowering.sizes.assign(sizes.begin(), sizes.end());
+  const Plan plan = make_plan(lower(trace, lowering));
+  std::deque<Variants> variants;
+  for (const Kernel& kernel : plan.kernels) {
+    if (kernel.rows.evaluate(sizes) > 0) variants.emplace_back(plan.graph, kernel, device_at(kernel.place));
+  }
+  for (const bool aligned : {true, false}) {
+    std::vector<Demand> demands;
+    for (Variants& each : variants) {
+      Situation& situation = demands.emplace_back(Demand{&each, {sizes}}).situation;
+      for (const Buffer& buffer : each.kernel().buffers) situation.aligned.push_back(aligned || buffer.by_value);
+    }
+    select_variants(demands, policy_of(options));
+  }
+}
+
 std::shared_ptr<Program> compile(const Trace& trace, std::vector<c10::IValue> constants,
                                  const HostFunctions& host_functions, const Options& options,
                                  bool shipped_cpu_kernels) {
   const Options settled = resolved(options);
   const LoweringOptions lowering = lowering_options(trace, settled, shipped_cpu_kernels);
-  Plan plan = make_plan(lower(trace, lowering));
+  Plan plan = plan_or_report(trace, lowering, settled);
   Replanner replan;
   if (!plan.graph.assumptions.empty()) {
-    replan = [trace, lowering](Sizes sizes) {
+    replan = [trace, lowering, settled](Sizes sizes) {
       LoweringOptions resized = lowering;
       resized.sizes.assign(sizes.begin(), sizes.end());
-      return make_plan(lower(trace, resized));
+      return plan_or_report(trace, resized, settled);
     };
   }
-  return std::make_shared<Program>(std::move(plan), std::move(constants), host_functions, settled, std::move(replan));
+  log_plan(trace, plan);
+  FailureReporter report_failure = [saved = save_program(trace, settled)](std::string_view error, Sizes sizes) {
+    return save_reproducer(reproducer_of(saved, sizes, error));
+  };
+  return std::make_shared<Program>(std::move(plan), std::move(constants), host_functions, settled, std::move(replan),
+                                   std::move(report_failure));
 }
 
 }  // namespace cupola

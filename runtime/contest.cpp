@@ -1,13 +1,18 @@
 #include "runtime/contest.h"
 
+#include <fmt/ranges.h>
+
 #include <bit>
 #include <charconv>
 #include <limits>
 #include <mutex>
 #include <unordered_map>
 
+#include "runtime/cache_mirror.h"
 #include "runtime/disk_cache.h"
+#include "runtime/log.h"
 #include "runtime/median.h"
+#include "runtime/progress.h"
 
 namespace cupola {
 namespace {
@@ -27,13 +32,14 @@ Winners& winners() {
   return *all;
 }
 
+std::string disk_key(const std::string& key) { return "winner\n" + key; }
+
 // The first to be recorded stays, so that all threads agree.
 size_t remember(const std::string& key, size_t winner) {
+  write_mirror(disk_key(key), std::to_string(winner));
   const std::lock_guard lock(winners().mutex);
   return winners().by_key.emplace(key, winner).first->second;
 }
-
-std::string disk_key(const std::string& key) { return "winner\n" + key; }
 
 }  // namespace
 
@@ -49,13 +55,14 @@ std::optional<size_t> recall_winner(const std::string& key, size_t count) {
     const std::lock_guard lock(winners().mutex);
     if (const auto found = winners().by_key.find(key); found != winners().by_key.end()) return found->second;
   }
-  const std::string digits = read_cache(disk_key(key)).value_or("");
+  const std::string digits = read_cache_or_mirror(disk_key(key)).value_or("");
   size_t winner = count;
   std::from_chars(digits.data(), digits.data() + digits.size(), winner);
   return winner < count ? std::optional(remember(key, winner)) : std::nullopt;
 }
 
 size_t hold(const Contest& contest) {
+  const Progress progress("timing kernels");
   const Timing timing{.warmup_ms = 0,
                       .repeat_ms = contest.milliseconds_each / kRounds,
                       .prepare = contest.prepare,
@@ -67,6 +74,7 @@ size_t hold(const Contest& contest) {
       if (round == 0) count(contest.counter);
     }
   }
+  log_message(LogLevel::Info, "timed {} contenders: {:.4f} ms", times.size(), fmt::join(times, ", "));
   times.front() *= kClearLead;
   const size_t winner = remember(contest.key, std::ranges::min_element(times) - times.begin());
   write_cache(disk_key(contest.key), std::to_string(winner));

@@ -9,8 +9,11 @@
 #include <thread>
 
 #include "ir/error.h"
+#include "runtime/cache_mirror.h"
 #include "runtime/counters.h"
 #include "runtime/disk_cache.h"
+#include "runtime/log.h"
+#include "runtime/progress.h"
 
 namespace cupola {
 namespace {
@@ -43,6 +46,8 @@ size_t usable_cores() {
   return std::max(1U, std::thread::hardware_concurrency());
 }
 
+std::string name_of(const KernelSource& source) { return source.phases.empty() ? "" : source.phases[0].function; }
+
 void compile(Missing& kernel) {
   try {
     kernel.binary = kernel.device->compile(*kernel.source);
@@ -53,8 +58,19 @@ void compile(Missing& kernel) {
   }
 }
 
+void compile_all(const std::vector<Missing*>& kernels) {
+  log_message(LogLevel::Info, "kernels to compile: {}", kernels.size());
+  for (const Missing* kernel : kernels) log_message(LogLevel::Debug, "compiling {}", name_of(*kernel->source));
+  Progress progress("compiling kernels", kernels.size());
+  run_on_all_cores(kernels.size(), [&](size_t i) {
+    compile(*kernels[i]);
+    progress.advance();
+  });
+}
+
 void load(const Key& key, const Missing& kernel) {
   std::vector<void*> functions = kernel.device->load(kernel.binary, *kernel.source);
+  write_mirror(kernel.disk_key, kernel.binary);
   const std::lock_guard lock(loaded().mutex);
   loaded().functions.emplace(key, std::move(functions));
 }
@@ -74,6 +90,7 @@ bool load_ready_made(const Key& key, Missing& kernel, std::optional<std::string>
     return false;  // It may come from a machine with other libraries. If not, the fresh binary fails in the same way.
   }
   count(Counter::CacheHits);
+  log_message(LogLevel::Debug, "found {} compiled", name_of(*kernel.source));
   return true;
 }
 
@@ -127,14 +144,14 @@ void load_kernels(std::span<KernelRequest> requests) {
     auto& [key, kernel] = *entry;
     kernel.disk_key = fmt::format("kernel\n{}\n{}", kernel.device->fingerprint(), key.second);
     if (load_ready_made(key, kernel, offered_binary(key)) ||
-        load_ready_made(key, kernel, read_cache(kernel.disk_key))) {
+        load_ready_made(key, kernel, read_cache_or_mirror(kernel.disk_key))) {
       entry = missing.erase(entry);
     } else {
       to_compile.push_back(&kernel);
       ++entry;
     }
   }
-  run_on_all_cores(to_compile.size(), [&](size_t i) { compile(*to_compile[i]); });
+  if (!to_compile.empty()) compile_all(to_compile);
   for (const auto& [key, kernel] : missing) {
     if (kernel.error) report(kernel);
     load(key, kernel);

@@ -1,6 +1,7 @@
 #include "runtime/program.h"
 
 #include <ATen/core/jit_type.h>
+#include <ATen/record_function.h>
 
 #include <algorithm>
 #include <list>
@@ -10,6 +11,7 @@
 #include "ir/error.h"
 #include "runtime/arguments.h"
 #include "runtime/counters.h"
+#include "runtime/kernel_failure.h"
 #include "runtime/specialization.h"
 
 namespace cupola {
@@ -51,6 +53,25 @@ void fill(Slots& slots, const std::vector<NodeId>& nodes, std::vector<c10::IValu
   for (size_t i = 0; i < nodes.size(); ++i) slots[nodes[i]] = std::move(values[i]);
 }
 
+// Shows a step to torch's profiler. The dispatcher does that for the operators that it runs.
+void profile(const Plan& plan, const Step& step, const Slots& slots, const std::function<void()>& perform) {
+  const bool launches = step.kind == Step::Kind::Launch;
+  if (!launches && !plan.graph[step.slot].call->on_host) return perform();
+  at::RecordFunction record(at::RecordScope::FUNCTION);
+  std::vector<c10::IValue> arguments;
+  if (launches && record.needsInputs()) {
+    for (const Buffer& buffer : plan.kernels[step.kernel].buffers) arguments.push_back(slots[buffer.slot]);
+  }
+  const std::string_view name = launches ? plan.kernels[step.kernel].name : plan.graph[step.slot].call->op;
+  record.before(name.substr(0, name.find('#')), &arguments);
+  perform();
+}
+
+const StepObserver& profiling_observer() {
+  static const auto* const observer = new StepObserver(profile);
+  return *observer;
+}
+
 struct Version {
   Version(Plan plan, const HostFunctions& host_functions, const Options& options)
       : linked(std::move(plan), host_functions, options), caches(linked.segments.size()) {}
@@ -83,18 +104,23 @@ struct Program::State {
   HostFunctions host_functions;
   Options options;
   Replanner replan;
+  FailureReporter report_failure;
   std::mutex mutex;
   std::list<Version> others;
 };
 
 Program::Program(Plan plan, std::vector<c10::IValue> constants, const HostFunctions& host_functions,
-                 const Options& options, Replanner replan) {
+                 const Options& options, Replanner replan, FailureReporter report_failure) {
   if (constants.size() != plan.graph.constants.size()) {
     fail("the program has {} constants, but was given {}", plan.graph.constants.size(), constants.size());
   }
   // NOLINTNEXTLINE(modernize-make-unique): that would move a Version.
-  state_.reset(new State{
-      {std::move(plan), host_functions, options}, std::move(constants), host_functions, options, std::move(replan)});
+  state_.reset(new State{{std::move(plan), host_functions, options},
+                         std::move(constants),
+                         host_functions,
+                         options,
+                         std::move(replan),
+                         std::move(report_failure)});
   count(Counter::ProgramsBuilt);
 }
 
@@ -102,7 +128,7 @@ Program::~Program() = default;
 
 const Plan& Program::plan() const { return state_->first.linked.plan; }
 
-std::vector<c10::IValue> Program::run(std::vector<c10::IValue> inputs) const {
+std::vector<c10::IValue> Program::run(std::vector<c10::IValue> inputs, const StepObserver* observer) const {
   if (inputs.size() != plan().graph.inputs.size()) {
     fail("the program takes {} inputs, but was given {}", plan().graph.inputs.size(), inputs.size());
   }
@@ -115,16 +141,26 @@ std::vector<c10::IValue> Program::run(std::vector<c10::IValue> inputs) const {
   const c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                                                  c10::autocast_dispatch_keyset);
 
+  if (at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION) && !observer) [[unlikely]] {
+    observer = &profiling_observer();
+  }
+
   std::vector<int64_t> symbols = graph.hints;
   for (size_t i = 0; i < linked.segments.size(); ++i) {
     const Segment& segment = linked.segments[i];
     for (const NodeId id : segment.binders) bind_symbols(graph, id, frame.slots[id], symbols);
-    std::shared_ptr<const Specialization> specialization = caches[i].find(symbols);
-    if (!specialization) {
-      specialization = std::make_shared<Specialization>(linked, segment, symbols, frame.slots);
-      caches[i].add(symbols, specialization);
+    try {
+      std::shared_ptr<const Specialization> specialization = caches[i].find(symbols);
+      if (!specialization) {
+        specialization = std::make_shared<Specialization>(linked, segment, symbols, frame.slots);
+        caches[i].add(symbols, specialization);
+      }
+      observer ? specialization->run(frame, *observer) : specialization->run(frame);
+    } catch (const KernelFailure& failure) {
+      // As a plain Error, which a program that has called this one lets pass.
+      if (!state_->report_failure) throw Error(failure.what());
+      throw Error(fmt::format("{}\n{}", failure.what(), state_->report_failure(failure.what(), symbols)));
     }
-    specialization->run(frame);
   }
 
   std::vector<c10::IValue> outputs;

@@ -1,9 +1,11 @@
 #include "runtime/specialization.h"
 
 #include <c10/core/GradMode.h>
+#include <fmt/ranges.h>
 
 #include "ir/error.h"
 #include "runtime/counters.h"
+#include "runtime/log.h"
 #include "runtime/selection.h"
 
 namespace cupola {
@@ -52,7 +54,8 @@ class Allocators {
 
 Specialization::Specialization(LinkedPlan& linked, const Segment& segment, std::vector<int64_t> symbols,
                                const Slots& slots)
-    : graph_(linked.plan.graph),
+    : plan_(linked.plan),
+      graph_(linked.plan.graph),
       symbols_(std::move(symbols)),
       arrivals_(arrivals_of(segment.arrivals, linked.slot_map)) {
   Offsets offsets(linked.slot_map, slots);
@@ -85,7 +88,9 @@ Specialization::Specialization(LinkedPlan& linked, const Segment& segment, std::
         break;
       }
     }
+    steps_.resize(actions_.size(), &step);
   }
+  if (!symbols_.empty()) log_message(LogLevel::Debug, "first call with the sizes {}", fmt::join(symbols_, ", "));
   std::vector<Selection> chosen = select_variants(demands, linked.policy);
   for (size_t i = 0; i < demands.size(); ++i) demanding[i]->expect(demands[i].situation.aligned, std::move(chosen[i]));
   count(Counter::Specializations);
@@ -107,6 +112,19 @@ std::vector<Arrival> Specialization::arrivals_of(const std::vector<NodeId>& node
 void Specialization::run(Frame& frame) const {
   for (const Arrival& arrival : arrivals_) arrival.admit(frame.slots);
   for (const Action& action : actions_) std::visit([&](const auto& which) { perform(which, frame); }, action);
+}
+
+void Specialization::run(Frame& frame, const StepObserver& observer) const {
+  for (const Arrival& arrival : arrivals_) arrival.admit(frame.slots);
+  for (size_t i = 0; i < actions_.size(); ++i) {
+    const auto perform_it = [&] { std::visit([&](const auto& which) { perform(which, frame); }, actions_[i]); };
+    const Step& step = *steps_[i];
+    if (step.kind == Step::Kind::Launch || step.kind == Step::Kind::Call) {
+      observer(plan_, step, frame.slots, perform_it);
+    } else {
+      perform_it();
+    }
+  }
 }
 
 void Specialization::perform(const Allocate& action, Frame& frame) {

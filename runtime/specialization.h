@@ -36,6 +36,7 @@ class Specialization {
   Specialization& operator=(const Specialization&) = delete;
 
   void run(Frame& frame) const;
+  void run(Frame& frame, const StepObserver& observer) const;
 
  private:
   struct Allocate {
@@ -69,10 +70,12 @@ class Specialization {
   static void perform(const Free& action, Frame& frame);
   static void perform(const std::unique_ptr<KernelStep>& action, Frame& frame);
 
+  const Plan& plan_;
   const Graph& graph_;
   std::vector<int64_t> symbols_;
   std::vector<Arrival> arrivals_;
   std::vector<Action> actions_;
+  std::vector<const Step*> steps_;  // For each action.
 };
 
 }  // namespace cupola

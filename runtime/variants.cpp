@@ -4,6 +4,7 @@
 
 #include "runtime/files.h"
 #include "runtime/kernel_cache.h"
+#include "runtime/kernel_failure.h"
 
 namespace cupola {
 
@@ -18,7 +19,7 @@ const Variant* Variants::add(Variant variant) {
   return &variants_.emplace_back(std::move(variant));
 }
 
-std::vector<const Variant*> build_variants(std::span<const VariantRequest> requests) {
+std::vector<const Variant*> build_variants(std::span<const VariantRequest> requests) try {
   std::vector<const Variant*> answers;
   std::vector<KernelRequest> missing;
   for (const auto& [variants, schedule] : requests) {
@@ -36,6 +37,10 @@ std::vector<const Variant*> build_variants(std::span<const VariantRequest> reque
                                    std::move(functions), source.workspace_bytes, checksum(source.text())});
   }
   return answers;
+} catch (const Error& error) {
+  throw KernelFailure(error.what());
+} catch (const std::logic_error& bug) {
+  throw KernelFailure(bug.what());
 }
 
 }  // namespace cupola

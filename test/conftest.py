@@ -14,6 +14,7 @@ def pytest_configure(config):
     config.add_cleanup(folder.cleanup)
     os.environ["CUPOLA_CACHE_DIR"] = os.path.join(folder.name, "cupola")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(folder.name, "torch")
+    os.environ["TMPDIR"] = folder.name  # For the reproducers of the failures that tests provoke.
 
 
 @pytest.fixture(autouse=True)

@@ -46,6 +46,11 @@ def test_the_example_runs_against_the_installed_package(tmp_path):
         assert not re.search(r"lib(torch_)?python", libraries)
         assert number_on_ones(run(build / program, tmp_path / model, env=bare)) == pytest.approx(expected, abs=1e-4)
 
+    for level, speaks in (("info", True), ("", False)):
+        command = [build / "run_torchscript", tmp_path / "block.pt"]
+        done = subprocess.run(command, env=bare | {"CUPOLA_LOG": level}, capture_output=True, text=True, check=True)
+        assert ("cupola: planned a graph" in done.stderr) == speaks
+
 
 def test_the_python_package_is_a_cmake_package(tmp_path):
     (tmp_path / "main.cpp").write_text(

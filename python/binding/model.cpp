@@ -31,13 +31,6 @@ c10::IValue to_tree(py::handle object) {
   return dictionary;
 }
 
-void without_gil(const std::function<void()>& work) {
-  with_torch_errors([&] {
-    const py::gil_scoped_release release;
-    work();
-  });
-}
-
 Model open_model(const std::string& path, const std::optional<std::string>& device, const Options& options,
                  bool trust_kernels) {
   std::optional<Model> model;

@@ -10,5 +10,7 @@ void bind_program(pybind11::module_& module);
 void bind_model(pybind11::module_& module);
 void bind_torchscript(pybind11::module_& module);
 void bind_tuning(pybind11::module_& module);
+void bind_inspection(pybind11::module_& module);
+void bind_hooks(pybind11::module_& module);
 
 }  // namespace cupola::binding

@@ -10,12 +10,6 @@
 namespace cupola::binding {
 namespace {
 
-py::list to_list(std::vector<c10::IValue> values) {
-  py::list list(values.size());
-  for (size_t i = 0; i < values.size(); ++i) list[i] = to_python(std::move(values[i]));
-  return list;
-}
-
 HostFunction to_host_function(py::handle callable) {
   // An IValue takes the GIL to let go of its Python object, so any thread may copy or destroy the function.
   return [function = to_ivalue(callable)](std::vector<c10::IValue> arguments) {
@@ -30,8 +24,7 @@ std::shared_ptr<Program> load(const std::string& bytes, const py::list& constant
   for (const auto& [name, callable] : callables) functions[name.cast<std::string>()] = to_host_function(callable);
 
   std::shared_ptr<Program> program;
-  with_torch_errors([&] {
-    const py::gil_scoped_release release;
+  without_gil([&] {
     const SavedProgram saved = load_program(bytes);
     program = compile(saved.trace, std::move(values), functions, saved.options);
   });

@@ -55,6 +55,12 @@ py::object to_python(c10::IValue value, const c10::Type& type) {
   }
 }
 
+py::list to_list(std::vector<c10::IValue> values) {
+  py::list list(values.size());
+  for (size_t i = 0; i < values.size(); ++i) list[i] = to_python(std::move(values[i]));
+  return list;
+}
+
 std::optional<Argument> torch_argument(py::handle object) {
   PyObject* raw = object.ptr();
   if (THPDtype_Check(raw)) return Argument{static_cast<DType>(reinterpret_cast<THPDtype*>(raw)->scalar_type)};
@@ -77,6 +83,13 @@ void with_torch_errors(const std::function<void()>& work) {
     TORCH_CHECK_VALUE(false, error.what());
   }
   END_HANDLE_TH_ERRORS_PYBIND
+}
+
+void without_gil(const std::function<void()>& work) {
+  with_torch_errors([&] {
+    const py::gil_scoped_release release;
+    work();
+  });
 }
 
 }  // namespace cupola::binding

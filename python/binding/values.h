@@ -19,6 +19,7 @@ std::vector<c10::IValue> to_ivalues(const py::list& list);
 py::object to_python(c10::IValue value);
 // For an operator's argument, whose type tells an integer from a dtype, a layout or a memory format.
 py::object to_python(c10::IValue value, const c10::Type& type);
+py::list to_list(std::vector<c10::IValue> values);
 
 // For a dtype, a device, a layout or a memory format.
 std::optional<Argument> torch_argument(py::handle object);
@@ -26,5 +27,7 @@ std::optional<Argument> torch_argument(py::handle object);
 // Turns torch's C++ errors and warnings into the Python ones that eager gives, and std::invalid_argument into
 // ValueError.
 void with_torch_errors(const std::function<void()>& work);
+// The same, with the GIL released.
+void without_gil(const std::function<void()>& work);
 
 }  // namespace cupola::binding

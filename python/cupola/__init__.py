@@ -1,26 +1,66 @@
 """A torch.compile backend that writes its own CUDA and CPU kernels: torch.compile(model, backend="cupola")."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from cupola import _build
 
 _build.check_torch_version()
 
-from cupola._backend import backend  # noqa: E402
+from cupola import _logging  # noqa: E402
 from cupola._build import cmake_prefix_path  # noqa: E402
 from cupola._C import stats  # noqa: E402
-from cupola._explain import Kernel, Refusal, Report, explain  # noqa: E402
 from cupola._load import Model, load  # noqa: E402
-from cupola._save import save  # noqa: E402
 from cupola._timing import benchmark, do_bench, register_timer  # noqa: E402
 from cupola._torchscript import lower_torchscript  # noqa: E402
 from cupola._tuning import register_tuning  # noqa: E402
+from cupola._version import __version__ as __version__  # noqa: E402
+
+_logging.start()
+
+# Most of these import torch._dynamo, which takes seconds, and a process that only runs saved models needs none of them.
+_ON_FIRST_USE = {
+    "_backend": ["backend"],
+    "_check": ["Check", "check"],
+    "_explain": ["explain"],
+    "_report": ["GraphBreak", "Kernel", "Refusal", "Report", "Step"],
+    "_save": ["save"],
+    "_sources": ["SourceLine"],
+}
+
+if TYPE_CHECKING:
+    from cupola._backend import backend
+    from cupola._check import Check, check
+    from cupola._explain import explain
+    from cupola._report import GraphBreak, Kernel, Refusal, Report, Step
+    from cupola._save import save
+    from cupola._sources import SourceLine
+else:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _ON_FIRST_USE.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"cupola.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'cupola' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
 
 __all__ = [
+    "Check",
+    "GraphBreak",
     "Kernel",
     "Model",
     "Refusal",
     "Report",
+    "SourceLine",
+    "Step",
     "backend",
     "benchmark",
+    "check",
     "cmake_prefix_path",
     "do_bench",
     "explain",

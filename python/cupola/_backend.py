@@ -1,5 +1,6 @@
 """The function that Dynamo calls with each graph."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,8 +15,10 @@ from torch.fx import GraphModule
 from cupola import _C, _build
 from cupola._compiled import CompiledGraph
 from cupola._decompositions import decomposition_table
+from cupola._logging import logger
 from cupola._partition import partition
 from cupola._quant import unpack_options
+from cupola._reproducer import reproducible
 from cupola._trace import translate
 
 
@@ -36,7 +39,11 @@ def backend(
 def compile_graph(
     graph: GraphModule, example_inputs: Sequence[Any], settings: _C.Options, **aot_options: Any
 ) -> Callable[..., Any]:
+    was_traced = False
+
     def compile_forward(module: GraphModule, _inputs: Sequence[Any]) -> CompiledGraph:
+        nonlocal was_traced
+        was_traced = True
         compiled = translate(module, settings)
         compiled.load()
         return compiled
@@ -45,14 +52,22 @@ def compile_graph(
         return translate(module, settings)
 
     config: Any = torch.compiler.config
-    with config.patch(cache_key_tag=config.cache_key_tag + cache_tag(settings)):
-        return run_aot_autograd(
+    start = time.perf_counter()
+    with (
+        reproducible(graph, example_inputs, settings),
+        _C.Progress("tracing a graph"),
+        config.patch(cache_key_tag=config.cache_key_tag + cache_tag(settings)),
+    ):
+        compiled = run_aot_autograd(
             graph,
             example_inputs,
             SerializableAOTDispatchCompiler(CompiledGraph, compile_forward),
             SerializableAOTDispatchCompiler(CompiledGraph, without_donation(compile_backward)),
             **aot_options,
         )
+    how = "traced" if was_traced else "found in AOTAutograd's cache"
+    logger.info("a graph of %d nodes was %s in %.2f s", len(graph.graph.nodes), how, time.perf_counter() - start)
+    return compiled
 
 
 def parse_options(options: Mapping[str, Any]) -> _C.Options:

@@ -1,15 +1,28 @@
 """A compiled graph, in the form that AOTAutograd runs and caches."""
 
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 from torch._inductor.output_code import OutputCode
+from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
-from cupola import _C
+from cupola import _C, _artifacts
 from cupola._host import HostCall
+
+# Here, since a graph that aot_compile has saved is unpickled without the rest of the backend.
+_artifacts.mirror_the_cache()
+
+
+@dataclass(frozen=True)
+class Traced:
+    """The FX graph that a Trace was made from."""
+
+    module: GraphModule
+    nodes: list[Node | None]  # For each call that lowering counts as an origin.
 
 
 class CompiledGraph(OutputCode):
@@ -21,11 +34,14 @@ class CompiledGraph(OutputCode):
         constants: list[Any],
         host_calls: dict[str, HostCall],
         subgraphs: list["CompiledGraph"],
+        traced: Traced | None = None,
     ) -> None:
         self.saved = saved
         self.constants = constants
         self.host_calls = host_calls
         self.subgraphs = subgraphs
+        self.traced = traced
+        self._program: _C.Program | None = None
         self._run: Callable[[list[Any]], list[Any]] | None = None
         # AOTAutograd's wrappers copy these from the instance, and miss class attributes.
         self._boxed_call = True
@@ -40,10 +56,22 @@ class CompiledGraph(OutputCode):
             return _restore, (self.saved, pickle.dumps(self.constants), self.host_calls, self.subgraphs)
 
     def load(self) -> Callable[[list[Any]], list[Any]]:
-        """Lowers, fuses and plans. A backward graph that never runs is spared this."""
-        with _disable_current_modes():
-            self._run = _C.Program(self.saved, self.constants, self.host_calls).run
+        self._run = self.program().run
         return self._run
+
+    def program(self) -> _C.Program:
+        """The first call lowers, fuses and plans. A backward graph that never runs is spared this."""
+        if self._program is None:
+            with _disable_current_modes():
+                self._program = _C.Program(self.saved, self.constants, self.host_calls)
+        return self._program
+
+    def run_through(self, runner: Callable[[list[Any]], list[Any]]) -> None:
+        self._run = runner
+
+    def nodes_at(self, origins: Iterable[int]) -> list[Node]:
+        nodes = self.traced.nodes if self.traced else []
+        return [node for origin in origins if 0 <= origin < len(nodes) and (node := nodes[origin])]
 
     def walk(self) -> Iterator["CompiledGraph"]:
         yield self

@@ -1,63 +1,19 @@
 """Shows what Cupola makes of a function."""
 
-import contextlib
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from types import CodeType
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo import pgo
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._functorch._aot_autograd.utils import make_boxed_func
-from torch.fx import GraphModule
 
-from cupola import _C
-from cupola._backend import parse_options, run_aot_autograd
-from cupola._trace import translate
+from cupola import _C, _gradients, _timing
+from cupola._compiled import CompiledGraph
+from cupola._report import Kernel, Refusal, Report, Step
+from cupola._sources import lines_of, modules_of
+from cupola._trial import Trial, positional
 
-
-@dataclass(frozen=True)
-class Kernel:
-    name: str
-    kind: str  # Its schedule: pointwise, tiled, persistent, looped, split, column, scan or matmul.
-    source: str = field(repr=False)
-    operators: tuple[str, ...]
-    bytes: int  # Read and written.
-
-
-@dataclass(frozen=True)
-class Refusal:
-    """Why two pieces of work that touch the same data stay in separate kernels."""
-
-    first: str
-    second: str
-    reason: str
-
-    def __str__(self) -> str:
-        return f"{self.first} and {self.second}: {self.reason}"
-
-
-@dataclass(repr=False)
-class Report:
-    """The kernels and the library calls are each in the order they run, with an entry for every launch."""
-
-    kernels: list[Kernel] = field(default_factory=list)
-    library_calls: list[str] = field(default_factory=list)
-    refusals: list[Refusal] = field(default_factory=list)
-
-    def __repr__(self) -> str:
-        kernels = Counter((k.name, k.kind, f"{k.bytes:,}") for k in self.kernels)
-        calls = Counter((name,) for name in self.library_calls)
-        refusals = Counter((r.first, r.second, r.reason) for r in self.refusals)
-        parts = [
-            f"kernels: {len(self.kernels)}, library calls: {len(self.library_calls)}",
-            _table(("kernel", "kind", "bytes"), kernels),
-            _table(("library call",), calls),
-            _table(("not fused", "with", "because"), refusals),
-        ]
-        return "\n\n".join(part for part in parts if part)
+MILLISECONDS_FOR_A_STEP = 5
+COPIED_BYTES = 128 << 20  # With its copy, more than the caches of most processors hold.
 
 
 def explain(
@@ -69,68 +25,94 @@ def explain(
     dynamic: bool | None = None,
     backward: bool = False,
     target: str | None = None,
+    measure: bool = False,
 ) -> Report:
     """Reports the kernels and library calls that torch.compile(fn, backend="cupola") would run for these arguments.
 
-    `fn` is called once, in eager mode, and no kernel is compiled. `backward` adds the backward graphs.
-    `target`, such as "sm_90", gives that GPU's kernels for tensors on the CPU.
+    `fn` is called once. That is in eager mode, and compiles no kernel, unless `measure` asks for the time of each step.
+    `backward` adds the backward graphs. `target`, such as "sm_90", gives that GPU's kernels for tensors on the CPU.
     """
-    if isinstance(args, torch.Tensor):
-        raise TypeError("cupola.explain: args must be a tuple of arguments; write (x,) for one tensor")
-    settings = parse_options(options or {})
-    forwards: list[GraphModule] = []
-    backwards: list[GraphModule] = []
-    frames: set[CodeType] = set()
-
-    def record_in(modules: list[GraphModule]) -> Callable[..., Any]:
-        def record(module: GraphModule, _inputs: Sequence[Any]) -> Any:
-            modules.append(module)
-            return make_boxed_func(module)
-
-        return record
-
-    def backend(graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        frames.add(InstructionTranslator.current_tx().output.root_tx.f_code)
-        return run_aot_autograd(graph, example_inputs, record_in(forwards), record_in(backwards))
-
-    with _apart_from_other_compiles(frames):
-        torch.compile(fn, backend=backend, dynamic=dynamic)(*args, **(kwargs or {}))
-    if backward and not backwards:
+    if measure and target:
+        raise ValueError("cupola.explain: measure=True times the tensors' own device, so it cannot take a target")
+    stopwatch = _Stopwatch()
+    trial = Trial(options, dynamic, stopwatch.run if measure else None)
+    results = trial.call(fn, positional(args, "explain"), kwargs)
+    if backward and not trial.backwards:
         raise ValueError("cupola.explain: backward=True, but no result requires a gradient")
+    if backward and measure:
+        _gradients.of_leaves(results)
 
-    report = Report()
-    for module in forwards + (backwards[::-1] if backward else []):
-        for graph in translate(module, settings).walk():
-            _add(report, _C.explain(graph.saved, target or ""))
+    report = Report(getattr(fn, "__name__", type(fn).__name__), graph_breaks=trial.graph_breaks)
+    for name, graph in trial.named_graphs(backward=backward):
+        found = _C.explain(graph.saved, target or "")
+        for number, step in steps_of(graph, found, name, first_place=len(report.steps)).items():
+            report.steps.append(stopwatch.with_time(step, graph, number))
+        report.refusals += [Refusal(r.first, r.second, r.reason) for r in found.refusals]
+    report.bandwidths = stopwatch.bandwidths
     return report
 
 
-@contextlib.contextmanager
-def _apart_from_other_compiles(frames: set[CodeType]) -> Iterator[None]:
-    """Dynamo remembers each function's sizes and counts its compiles. Neither should change by explaining it."""
-    sizes_seen = pgo.get_code_state()
-    before = dict(sizes_seen)
-    sizes_seen.clear()
-    try:
-        yield
-    finally:
-        sizes_seen.clear()
-        sizes_seen.update(before)
-        for code in frames:
-            torch._dynamo.eval_frame.remove_from_cache(code)
+def steps_of(graph: CompiledGraph, found: _C.Explanation, name: str, first_place: int = 0) -> dict[int, Step]:
+    """By their numbers in the plan."""
+    reports = found.steps
+    places = {report.number: place for place, report in enumerate(reports, first_place)}
+    steps: dict[int, Step] = {}
+    for report in reports:
+        # A plain copy computes nothing, so only what it stores tells where it is from.
+        nodes = graph.nodes_at(sorted(report.origins or report.stored_origins))
+        facts: dict[str, Any] = {
+            "name": report.name.partition("#")[0],
+            "graph": name,
+            "operators": tuple(operator.partition("#")[0] for operator in report.operators),
+            "lines": lines_of(nodes),
+            "modules": modules_of(nodes),
+            "reads": tuple(report.reads),
+            "writes": tuple(report.writes),
+            "producers": tuple(places[number] for number in report.producers),
+            "bytes": report.bytes,
+        }
+        if (kernel := report.kernel) is None:
+            steps[report.number] = Step(kind="library", **facts)
+            continue
+        target = f"sm_{kernel.architecture}" if kernel.architecture else "cpu"
+        steps[report.number] = Kernel(
+            kind=kernel.kind,
+            schedule=kernel.schedule,
+            reason=kernel.reason,
+            source=kernel.source,
+            target=target,
+            **facts,
+        )
+    return steps
 
 
-def _add(report: Report, found: _C.Explanation) -> None:
-    report.kernels += [Kernel(k.name, k.kind, k.source, tuple(k.operators), k.bytes) for k in found.kernels]
-    report.library_calls += [name.partition("#")[0] for name in found.library_calls]
-    report.refusals += [Refusal(r.first, r.second, r.reason) for r in found.refusals]
+class _Stopwatch:
+    def __init__(self) -> None:
+        self.bandwidths: dict[str, float] = {}
+        self._times: dict[int, dict[int, tuple[float, str]]] = {}
+
+    def run(self, graph: CompiledGraph, inputs: list[Any]) -> list[Any]:
+        """The first run of a graph is the one at the sizes that it was traced with."""
+        if id(graph) in self._times:
+            return graph.program().run(inputs)
+        outputs, self._times[id(graph)] = _C.run_timed(graph.program(), inputs, MILLISECONDS_FOR_A_STEP)
+        return outputs
+
+    def with_time(self, step: Step, graph: CompiledGraph, number: int) -> Step:
+        if number not in self._times.get(id(graph), ()):
+            return step
+        milliseconds, device = self._times[id(graph)][number]
+        if device not in self.bandwidths:
+            self.bandwidths[device] = _copy_bandwidth(device)
+        floor = step.bytes / self.bandwidths[device] / 1e6
+        share = floor / milliseconds if milliseconds and floor else None
+        return dataclasses.replace(step, microseconds=milliseconds * 1e3, floor_share=share)
 
 
-def _table(heading: tuple[str, ...], counts: Mapping[Any, int]) -> str:
-    if not counts:
-        return ""
-    rows = [("count", *heading), *((str(count), *cells) for cells, count in counts.items())]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligners = [str.rjust if title in ("count", "bytes") else str.ljust for title in rows[0]]
-    lines = ("  ".join(align(c, w) for align, c, w in zip(aligners, row, widths, strict=True)) for row in rows)
-    return "\n".join(line.rstrip() for line in lines)
+def _copy_bandwidth(device: str) -> float:
+    """In GB/s, read and written. A negation runs on the cores, as a kernel does, where a copy may use other means."""
+    source = torch.zeros(COPIED_BYTES // 4, dtype=torch.float32, device=device)
+    result = torch.zeros_like(source)
+    milliseconds = _timing.do_bench(lambda: torch.neg(source, out=result), 0, 50, return_mode="median", device=device)
+    assert isinstance(milliseconds, float)
+    return 2 * COPIED_BYTES / milliseconds / 1e6

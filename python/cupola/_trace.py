@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from cupola import _host, _quant
 from cupola._C import Index, Kind, Options, Reference, Trace
-from cupola._compiled import CompiledGraph
+from cupola._compiled import CompiledGraph, Traced
 from cupola._host import HostCall, Slot, Subgraph
 from cupola._in_place import write_in_place
 from cupola._symbols import Symbols
@@ -32,16 +32,18 @@ COLLECTIVES = {"c10d", "_c10d_functional", "c10d_functional"}
 UNKNOWN = object()
 
 
-def translate(module: GraphModule, options: Options) -> CompiledGraph:
+def translate(module: GraphModule, options: Options, *, keep_nodes: bool = False) -> CompiledGraph:
     _quant.inline_regions(module)
     write_in_place(module.graph)
-    return Translator(module, options).run()
+    return Translator(module, options, keep_nodes=keep_nodes).run()
 
 
 class Translator:
-    def __init__(self, module: GraphModule, options: Options) -> None:
+    def __init__(self, module: GraphModule, options: Options, *, keep_nodes: bool = False) -> None:
         self._module = module
         self._options = options
+        self._keep_nodes = keep_nodes
+        self._origins: list[Node | None] = []  # For each call, apart from the edges of quantised regions.
         self._trace = Trace()
         self._symbols = Symbols(self._trace, self._evaluate_on_host)
         # A Reference for each node, or a structure of them. Arithmetic on numbers is missing until it must be run.
@@ -68,7 +70,8 @@ class Translator:
             except Exception as error:
                 raise RuntimeError(f"cupola: cannot compile {node.target} (node {node.name}): {error}") from error
         saved = self._trace.save(self._options)
-        return CompiledGraph(saved, self._constants, self._host_calls, list(self._subgraphs.values()))
+        traced = Traced(self._module, self._origins) if self._keep_nodes else None
+        return CompiledGraph(saved, self._constants, self._host_calls, list(self._subgraphs.values()), traced)
 
     def _add_node(self, node: Node) -> None:
         if node.op == "placeholder":
@@ -106,6 +109,7 @@ class Translator:
         arguments = [self._argument(argument) for argument in _in_schema_order(op, node.args, node.kwargs)]
         results = self._add_results(node) if op._schema.returns else []
         self._trace.add_call(op.name(), arguments, results, on_host=False, has_effects=_has_effects(op))
+        self._origins.append(node)
 
     def _add_host_call(self, node: Node, *, has_effects: bool) -> None:
         target = self._callable_of(node)
@@ -126,12 +130,14 @@ class Translator:
         args, kwargs = map_aggregate((node.args, node.kwargs), to_template)
         call = HostCall(control_flow or target, args, kwargs, flatten=_example(node) is not UNKNOWN)
         self._call_on_host(_name_of(target), call, arguments, self._add_results(node), has_effects=has_effects)
+        self._origins.append(node)
 
     def _evaluate_on_host(self, expression: sympy.Expr, operands: dict[sympy.Symbol, Any]) -> Reference:
         slots = [Slot(position) for position in range(len(operands))]
         call = HostCall(_host.evaluate, (expression, tuple(operands), *slots), {}, flatten=False)
         result = self._trace.add_value(Kind.NUMBER, torch.int64, CPU)
         self._call_on_host(str(expression), call, list(operands.values()), [result], has_effects=False)
+        self._origins.append(None)
         return result
 
     def _call_on_host(
@@ -148,7 +154,7 @@ class Translator:
 
     def _compile_subgraph(self, module: GraphModule) -> CompiledGraph:
         if module not in self._subgraphs:
-            self._subgraphs[module] = translate(module, self._options)
+            self._subgraphs[module] = translate(module, self._options, keep_nodes=self._keep_nodes)
         return self._subgraphs[module]
 
     def _argument(self, argument: Any) -> Any:

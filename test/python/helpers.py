@@ -29,6 +29,19 @@ def outcome(fn, args):
     return {"results": results, "arguments": args, "gradients": gradients}
 
 
+def edit_kernels(monkeypatch, folder, edit):
+    """From now on the host compiler is given each kernel after this sed command has changed its text, as one line."""
+    script = folder / "compiler"
+    script.write_text(
+        f"""#!/bin/sh
+        for word in "$@"; do case "$word" in *.cpp) sed -i -z '{edit}' "$word";; esac; done
+        exec c++ "$@"
+        """
+    )
+    script.chmod(0o700)
+    monkeypatch.setenv("CUPOLA_CXX", str(script))
+
+
 def in_new_process(code, **environment):
     """Runs the code, whose last line of output is JSON, and returns that."""
     command = [sys.executable, "-c", textwrap.dedent(code)]

@@ -87,7 +87,7 @@ def test_a_failure_names_the_op(monkeypatch):
     def refuse(*_):
         raise ValueError("no room")
 
-    monkeypatch.setattr(cupola._trace, "_in_schema_order", refuse)
+    monkeypatch.setattr("cupola._trace._in_schema_order", refuse)
     with pytest.raises(BackendCompilerFailed, match=r"cannot compile aten\.cosh.*no room"):
         compiled(lambda x: x.cosh())(torch.randn(3))
 

@@ -3,6 +3,8 @@ import torch
 from torch._higher_order_ops import while_loop
 
 import cupola
+from cupola._backend import parse_options
+from cupola._trace import translate
 from python.helpers import check, compiled
 
 
@@ -77,5 +79,5 @@ def test_sparse_values_pass_through():
 
     args = torch.tensor([[0, 2], [1, 2]]), torch.randn(2), torch.randn(3, 3)
     module = torch.fx.experimental.proxy_tensor.make_fx(program, tracing_mode="fake")(*args)
-    run = cupola._trace.translate(module, cupola._backend.parse_options({}))
+    run = translate(module, parse_options({}))
     torch.testing.assert_close(run(list(args)), list(program(*args)))

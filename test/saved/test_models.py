@@ -17,6 +17,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils import _pytree as pytree
 
 import cupola
+from cupola._container import FORMAT_VERSION
 from python.helpers import in_new_process
 from saved.sample import Sample, arguments
 
@@ -42,7 +43,7 @@ def on(device, tree):
 
 
 def test_each_format_has_a_sample():
-    assert [path.stem for path in SAMPLES] == [f"format_{n + 1}" for n in range(cupola._container.FORMAT_VERSION)]
+    assert [path.stem for path in SAMPLES] == [f"format_{n + 1}" for n in range(FORMAT_VERSION)]
 
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.stem)

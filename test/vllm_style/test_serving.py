@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import cupola
-from cupola import _C, _backend
+from cupola import _C, Report, _backend
+from cupola._explain import steps_of
 from vllm_style.decoder import normalize, rotate
 from vllm_style.invariance import batch_invariant_matmul
 from vllm_style.piecewise import Range, TracedModel
@@ -22,6 +23,10 @@ from vllm_style.serving import (
 )
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def report_on(program, target):
+    return Report(steps=list(steps_of(program, _C.explain(program.saved, target), "forward").values()))
 
 
 @pytest.fixture(params=["default", "deterministic"])
@@ -112,7 +117,7 @@ def test_ops_that_work_in_place_get_no_clones(functionalized_v2, device, mode, p
     pieces = manager(functionalized_v2=functionalized_v2).compile(traced, EVERY_COUNT)
     assert_as_eager(engine(model, traced, pieces).generate(traffic()), model)
 
-    between_attentions = _C.explain(programs[1].saved, "")
+    between_attentions = report_on(programs[1], "")
     norm, product = "vllm_style::add_and_normalize_", "aten::mm"
     assert between_attentions.library_calls == [product, norm, product, product, norm, product, "vllm_style::rotate_"]
     activation, turns = between_attentions.kernels
@@ -122,7 +127,7 @@ def test_ops_that_work_in_place_get_no_clones(functionalized_v2, device, mode, p
 
 def test_a_layer_is_four_products_and_four_kernels(programs, trace):
     manager().compile(trace("cpu", torch.bfloat16)[1], EVERY_COUNT)
-    first, between, last = (_C.explain(program.saved, "sm_90") for program in programs)
+    first, between, last = (report_on(program, "sm_90") for program in programs)
     assert between.library_calls == ["aten::mm"] * 4
     assert [len(piece.kernels) for piece in (first, between, last)] == [2, 4, 3]
 
