@@ -188,7 +188,7 @@ def _card(number: int, group: Group) -> str:
 
 def _source(kernel: Kernel) -> str:
     """The helpers come first in the text, and are most of it."""
-    start = kernel.source.rfind("\n\n", 0, max(kernel.source.find('extern "C"'), 0)) + 1
+    start = kernel.source.rfind("\n\n", 0, max(kernel.source.find(kernel.name), 0)) + 1
     helpers, body = kernel.source[:start], kernel.source[start:].strip("\n")
     folded = f"<details><summary>Its helpers</summary><pre>{escape(helpers)}</pre></details>" if helpers else ""
     return f'<pre class="source">{escape(body)}</pre>{folded}'

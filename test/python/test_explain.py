@@ -231,6 +231,7 @@ def test_the_page_stands_alone_and_keeps_names_as_text(tmp_path):
     for kernel in report.kernels:
         assert all(text in page.text for text in (kernel.name, kernel.reason, kernel.lines[0].text))
         assert all(line in page.text for line in kernel.source.splitlines())
+        assert kernel.name in saved.split(f"{kernel.name}</span> <small>")[1].split("<pre")[1].splitlines()[0]
     assert report.refusals[0].reason in page.text
     assert [attributes["id"] for tag, attributes in page.tags if tag == "path"] == ["edge0"]
     assert not [tag for tag, attributes in page.tags if {"src", "href"} & attributes.keys()]
