@@ -17,7 +17,7 @@ from cupola._gradients import gradients, tensors_in
 from cupola._kernel_check import Departure, cuda_devices_in_use, run_and_judge
 from cupola._report import Kernel, table
 from cupola._sources import SourceLine, lines_of
-from cupola._trial import Trial, positional
+from cupola._trial import Trial, positional, uncompiled
 
 # The results, updated tensors and gradients of one run, by name.
 Outcome = dict[str, torch.Tensor]
@@ -77,7 +77,7 @@ def check(
     """
     kernels = _KernelChecks()
     trial = Trial(options, dynamic, kernels.run)
-    runs = _Runs(getattr(fn, "_orig_mod", fn), positional(args, "check"), kwargs or {})
+    runs = _Runs(uncompiled(fn), positional(args, "check"), kwargs or {})
     found = Check()
     eager, is_random = runs.in_eager()
     compiled = runs.compiled(trial)

@@ -10,7 +10,7 @@ from cupola import _C, _gradients, _timing
 from cupola._compiled import CompiledGraph
 from cupola._report import Kernel, Refusal, Report, Step
 from cupola._sources import lines_of, modules_of
-from cupola._trial import Trial, positional
+from cupola._trial import Trial, positional, uncompiled
 
 MILLISECONDS_FOR_A_STEP = 5
 COPIED_BYTES = 128 << 20  # With its copy, more than the caches of most processors hold.
@@ -34,7 +34,7 @@ def explain(
     """
     if measure and target:
         raise ValueError("cupola.explain: measure=True times the tensors' own device, so it cannot take a target")
-    stopwatch = _Stopwatch()
+    fn, stopwatch = uncompiled(fn), _Stopwatch()
     trial = Trial(options, dynamic, stopwatch.run if measure else None)
     results = trial.call(fn, positional(args, "explain"), kwargs)
     if backward and not trial.backwards:

@@ -104,6 +104,11 @@ class Trial:
         return mock.patch.object(InstructionTranslatorBase, "log_graph_break", note_and_log)
 
 
+def uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """The module inside what torch.compile returns, whose names are the ones that the user knows."""
+    return getattr(fn, "_orig_mod", fn)
+
+
 def positional(args: Sequence[Any], function: str) -> Sequence[Any]:
     if not isinstance(args, Sequence) or isinstance(args, str):
         raise TypeError(

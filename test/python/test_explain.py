@@ -94,7 +94,8 @@ class Stack(torch.nn.Module):
 
 
 def test_steps_know_their_lines_modules_and_producers():
-    report = cupola.explain(Stack(), (torch.randn(4, 16),), backward=True)
+    report = cupola.explain(compiled(Stack()), (torch.randn(4, 16),), backward=True)
+    assert report.name == "Stack"
     first, second = report.steps[:2]
     assert [(step.kind, step.graph) for step in (first, second)] == [("library", "forward"), ("pointwise", "forward")]
     assert [line.text for line in first.lines + second.lines] == ["x = linear(x)", "x = x.tanh() * 2"]
