@@ -34,9 +34,10 @@ std::string overloads(std::string_view op) {
 }  // namespace
 
 void add_foreach(Table& table) {
-  for (const std::string_view op : {"abs",   "neg",  "sign",  "reciprocal", "sqrt", "rsqrt", "exp",  "expm1",   "log",
-                                    "log1p", "log2", "log10", "sin",        "cos",  "tan",   "tanh", "sigmoid", "erf",
-                                    "floor", "ceil", "round", "trunc",      "frac", "zero",  "copy", "max"}) {
+  for (const std::string_view op :
+       {"abs",   "neg",  "sign", "reciprocal", "sqrt", "rsqrt",   "exp",  "expm1", "log",  "log1p", "log2",
+        "log10", "sin",  "cos",  "tan",        "tanh", "sigmoid", "erf",  "floor", "ceil", "round", "trunc",
+        "frac",  "zero", "copy", "max",        "asin", "acos",    "atan", "sinh",  "cosh", "erfc",  "lgamma"}) {
     table.add(fmt::format("_foreach_{}", op), for_each(table.at(op)));
   }
   for (const std::string_view op : {"maximum", "minimum", "clamp_min", "clamp_max"}) {

@@ -163,14 +163,96 @@ Value scatter(const Site& s) {
   return overwrite(s, x, to, scattered_source(s, to.sizes), to.sizes[s.axis(1, x.rank())]);
 }
 
-Value scatter_add(const Site& s) {
-  const auto [x, to] = Indexed(s, elementwise);
+// `base` has the sizes and the dtype of the first argument.
+Value scatter_add_to(const Site& s, Value base, const Selection& to) {
   const Value source = scattered_source(s, to.sizes);
-  if (!needs_sorting(s)) return accumulate(s, x, to, source);
+  if (!needs_sorting(s)) return accumulate(s, base, to, source);
   std::vector<Value> indices;
   for (const Index& position : axis_variables(to.sizes)) indices.push_back(s.iota(to.sizes, position));
-  indices[s.axis(1, x.rank())] = to.indices[0];
-  return sorted_add(x, indices, expand(source, to.sizes));
+  indices[s.axis(1, base.rank())] = to.indices[0];
+  return sorted_add(base, indices, expand(source, to.sizes));
+}
+
+Value scatter_add(const Site& s) {
+  const auto [x, to] = Indexed(s, elementwise);
+  return scatter_add_to(s, x, to);
+}
+
+// Products and extremes have no atomic form in kernels.
+Value scatter_reduce(const Site& s) {
+  const bool is_mean = s.text(4) == "mean" && is_float(s.dtype());
+  decline_if(s.text(4) != "sum" && !is_mean);
+  const auto [x, to] = Indexed(s, elementwise);
+  const bool includes_self = s.flag(5);
+  const Value sum = scatter_add_to(s, includes_self ? x : s.filled(x.sizes(), 0, s.dtype()), to);
+  if (includes_self && !is_mean) return sum;
+  const Value count = s.builder().scatter(s.filled(x.sizes(), includes_self, DType::I64),
+                                          s.filled(to.sizes, 1, DType::I64), to.coordinates, to.indices, Update::Add);
+  const Value reduced = is_mean ? widen(sum) / count.to(widened(s.dtype())) : sum;
+  return where(count > 0, convert(reduced, s.dtype()), x);
+}
+
+// A mask's true elements are paired, in order, with the first elements of a tensor of `size`.
+struct Pairing {
+  Pairing(const Site& s, const Shape& sizes, const Index& size) {
+    decline_if(product(sizes) == 0 || size == 0);
+    mask = reshape(expand(s.as(1, DType::Bool), sizes), {product(sizes)});
+    const Value before = s.builder().scan(Fold::Sum, mask.to(DType::I64), 0, true) - 1;
+    partners = {mask.sizes(), {indirect(0, size)}, {checked_index(zero_unless(mask, before), size)}};
+  }
+
+  Value mask;
+  Selection partners;
+};
+
+Value masked_scatter(const Site& s) {
+  const Shape& sizes = s.result().sizes;
+  const Index supply = product(s.traced(2).sizes);
+  // Where no element is chosen, an empty source is valid, though it cannot be read.
+  decline_if(!is_nonnegative(supply - 1));
+  const auto [mask, partners] = Pairing(s, sizes, supply);
+  const Value chosen = read(reshape(s.tensor(2), {supply}), partners);
+  return where(reshape(mask, sizes), reshape(chosen, sizes), expand(s.tensor(0), sizes));
+}
+
+Value masked_scatter_backward(const Site& s) {
+  const Index supply = product(s.result().sizes);
+  decline_if(!is_nonnegative(supply - 1));
+  const auto [mask, to] = Pairing(s, s.traced(0).sizes, supply);
+  const Value flat = s.builder().scatter(s.filled({supply}, 0, s.dtype()), reshape(s.tensor(0), to.sizes),
+                                         to.coordinates, to.indices, Update::Distinct, mask);
+  return reshape(flat, s.result().sizes);
+}
+
+Value take(const Site& s) {
+  const Index count = product(s.traced(0).sizes);
+  decline_if(count == 0);
+  return read(reshape(s.tensor(0), {count}),
+              {s.result().sizes, {indirect(0, count)}, {wrapped_index(s.tensor(1), count)}});
+}
+
+// It probes where eager does, so it also agrees on boundaries that are unsorted or NaN.
+Value binary_search(const Site& s, int values, int boundaries, bool right) {
+  const Shape& sizes = s.result().sizes;
+  const DType common = s.common_dtype(values, boundaries);
+  const Value sorted = widen(s.as(boundaries, common));
+  decline_if(sorted.rank() == 0 || common == DType::Bool);
+  const int64_t count = sorted.sizes().back().constant().value_or(0);
+  decline_if(count == 0 || count > (1 << 30));
+  std::vector<Index> at = axis_variables(sizes);
+  at.resize(sorted.rank());
+  at.back() = indirect(0, count);
+  const Value x = s.operand(values, common);
+  Value first = s.filled(sizes, 0, DType::I32);
+  Value end = s.filled(sizes, static_cast<double>(count), DType::I32);
+  for (int64_t left = count; left > 0; left /= 2) {
+    const Value middle = apply(Op::ShiftRight, first + end, first.like(1));
+    const Value boundary = s.builder().reindex(sorted, sizes, at, {minimum(middle, count - 1)});
+    const Value stops = (right ? boundary > x : boundary >= x) | (first >= end);
+    end = where(stops, middle, end);
+    first = where(stops, first, middle + 1);
+  }
+  return first;
 }
 
 Value index_copy(const Site& s) {
@@ -209,6 +291,12 @@ void add_indexing(Table& table) {
             [](const Site& s) { return read(s.tensor(0), advanced(s.tensor(0), s.list(1))); });
   table.add("index_select", gathering(along_axis));
   table.add("gather", gathering(elementwise));
+  table.add("take", take);
+  table.add("bucketize.Tensor", [](const Site& s) { return binary_search(s, 0, 1, s.flag(3)); });
+  table.add("searchsorted.Tensor", [](const Site& s) {
+    decline_if(s.has(5));
+    return binary_search(s, 1, 0, s.flag(3) || (s.has(4) && s.text(4) == "right"));
+  });
 
   table.add("embedding_dense_backward", embedding_backward);
   table.add("index_put _unsafe_index_put", index_put);
@@ -216,10 +304,13 @@ void add_indexing(Table& table) {
   table.add("index_add", index_add);
   table.add("scatter.src scatter.value", scatter);
   table.add("scatter_add", scatter_add);
-  table.add("scatter_reduce.two", [](const Site& s) {
-    decline_if(s.text(4) != "sum" || !s.flag(5));
+  table.add("scatter.reduce scatter.value_reduce", [](const Site& s) {
+    decline_if(s.text(4) != "add");
     return scatter_add(s);
   });
+  table.add("scatter_reduce.two", scatter_reduce);
+  table.add("masked_scatter", masked_scatter);
+  table.add("masked_scatter_backward", masked_scatter_backward);
 }
 
 }  // namespace cupola::lowering

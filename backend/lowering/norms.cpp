@@ -178,6 +178,13 @@ Results batch_norm_unless_updating(const Site& s) {
   return batch_norm(s);
 }
 
+// cuDNN's reserve comes before the running statistics. If it is not empty, the library must fill it.
+Results batch_norm_with_reserve(const Site& s) {
+  Results results = batch_norm(s);
+  results.values.insert(results.values.begin() + 3, Value());
+  return results;
+}
+
 // Of the arguments: gradient, input, weight, running_mean, running_var, mean, rstd, training, eps.
 Results batch_norm_backward(const Site& s) {
   const Value x = widen(s.tensor(1));
@@ -226,7 +233,8 @@ void add_norms(Table& table) {
   table.add("native_batch_norm cudnn_batch_norm", batch_norm_unless_updating);
   table.add("_native_batch_norm_legit_no_training", respelled(batch_norm, {0, 1, 2, 3, 4, kFalse, 5, 6}));
   table.add("_native_batch_norm_legit.no_stats", respelled(batch_norm, {0, 1, 2, kAbsent, kAbsent, 3, 4, 5}));
-  table.add("native_batch_norm_backward", batch_norm_backward);
+  table.add("_batch_norm_with_update_functional", respelled(batch_norm_with_reserve, {0, 1, 2, 3, 4, kTrue, 5, 6}));
+  table.add("native_batch_norm_backward batch_norm_backward", batch_norm_backward);
   table.add("cudnn_batch_norm_backward", respelled(batch_norm_backward, {1, 0, 2, 3, 4, 5, 6, kTrue, 7}));
 }
 

@@ -62,7 +62,11 @@ def test_scatters(device, dtype):
             "put": (x.index_put((distinct,), source[0]), x.index_put((repeated,), source, accumulate=True), masked),
             "rows": (x.index_copy(0, distinct, source), x.index_add(0, repeated, source, alpha=2)),
             "scatter": (x.scatter(0, distinct[:, None], source), x.scatter(1, repeated[None], 5)),
-            "scatter_reduce": x.scatter_reduce(0, repeated[:, None], source, "sum"),
+            "scatter_reduce": [
+                x.scatter_reduce(0, repeated[:, None], source, how, include_self=include_self)
+                for how in (["sum", "mean"] if x.is_floating_point() else ["sum"])
+                for include_self in (True, False)
+            ],
             "scatter_add": x.scatter_add(0, repeated[:, None].expand(-1, 4), source),
         }
 
@@ -90,8 +94,52 @@ def test_adaptive_pooling_gradients(device):
     functions = {
         "even": lambda x: F.adaptive_avg_pool2d(x, (3, 2)),
         "one image": lambda x: F.adaptive_avg_pool2d(x[0], (9, 5)),
+        "uneven": lambda x: F.adaptive_avg_pool2d(x, (4, 13)),
+        "volumes": lambda x: F.adaptive_avg_pool3d(x, (2, 9, 4)),
+        "max": lambda x: F.adaptive_max_pool2d(x.round(), (3, 7)),
     }
     check_gradients(functions, noise(device, 2, 3, 9, 10))
+
+
+def test_pooling_gradients_of_volumes(device):
+    functions = {
+        "max": lambda x: F.max_pool3d(x, 2, (1, 2, 2), 1),
+        "average": lambda x: F.avg_pool3d(x, (2, 1, 3), 2, (1, 0, 1), count_include_pad=False),
+    }
+    check_gradients(functions, noise(device, 2, 3, 5, 6))
+
+
+def test_where_a_dilated_maximum_is(device):
+    def fn(x):
+        return {"wide": F.max_pool2d(x, (3, 2), (2, 1), 1, (2, 3), ceil_mode=True, return_indices=True)}
+
+    check(fn, whole(device, 0, 3, 2, 9, 10, dtype=torch.float32), exact=True)
+    check_gradients({"wide": lambda x: F.max_pool2d(x, 3, 2, 1, 2)}, noise(device, 2, 9, 10))
+
+
+def test_masked_scatter_and_take_gradients(device):
+    mask, at = torch.arange(6, device=device) % 3 != 1, torch.tensor([[-1, 4], [4, 0]], device=device)
+    functions = {"masked": lambda x, source: x.masked_scatter(mask, source)}
+    check_gradients(functions, noise(device, 4, 6), noise(device, 3, 7))
+    check(lambda x: {"take": x.t().take(at)}, noise(device, 4, 6), exact=True)
+
+
+def test_too_few_elements_for_a_masked_scatter_raise():
+    with pytest.raises(IndexError, match="out of range"):
+        torch.compile(torch.masked_scatter, backend="cupola")(torch.ones(4), torch.ones(4) > 0, torch.ones(3))
+
+
+def test_binary_searches(device):
+    def fn(x, edges):
+        return {
+            "left": torch.bucketize(x, edges[0]),
+            "right": torch.bucketize(x.int(), edges[1], right=True, out_int32=True),
+            "rows": torch.searchsorted(edges, x.log(), side="right"),
+        }
+
+    edges = whole(device, -5, 6, 3, 11, dtype=torch.float32).sort().values
+    edges[2, -2:] = torch.nan
+    check(fn, whole(device, -7, 8, 3, 40, dtype=torch.float32), edges, exact=True)
 
 
 def to_padded(values, offsets, longest=5):
