@@ -48,7 +48,7 @@ Value eye(const Site& s) {
 }  // namespace
 
 void add_creation(Table& table) {
-  table.add("clone lift_fresh_copy prims::convert_element_type", copy_of(0));
+  table.add("clone view_copy lift_fresh_copy prims::convert_element_type", copy_of(0));
   table.add("_to_copy", unpinned(4, copy_of(0)));
   table.add("copy", [](const Site& s) { return expand(s.as(1, s.dtype()), s.result().sizes); });
   table.add("fill.Scalar fill.Tensor", copy_of(1));

@@ -260,6 +260,13 @@ Value index_copy(const Site& s) {
   return overwrite(s, x, to, s.as(3, s.dtype()), product(s.traced(2).sizes));
 }
 
+Value index_fill(const Site& s) {
+  const Value x = with_an_axis(s.tensor(0));
+  const int axis = s.axis(1, x.rank());
+  const Selection to = along_axis(x, axis, wrapped_index(with_an_axis(s.tensor(2)), x.size(axis)));
+  return overwrite(s, x, to, s.as(3, s.dtype()), product(s.traced(2).sizes));
+}
+
 Value index_add(const Site& s) {
   const auto [x, to] = Indexed(s, along_axis);
   decline_if(s.known(4) != 1 && s.dtype() == DType::Bool);
@@ -301,6 +308,7 @@ void add_indexing(Table& table) {
   table.add("embedding_dense_backward", embedding_backward);
   table.add("index_put _unsafe_index_put", index_put);
   table.add("index_copy", index_copy);
+  table.add("index_fill.int_Scalar index_fill.int_Tensor", index_fill);
   table.add("index_add", index_add);
   table.add("scatter.src scatter.value", scatter);
   table.add("scatter_add", scatter_add);

@@ -64,7 +64,7 @@ Lowering spread(bool root) {
 Value vector_norm(const Site& s) {
   const Reduction reduction = Reduction::of(s, 0, 2);
   const Value x = promoted_input(s);
-  const double order = s.real(1);
+  const double order = s.has(1) ? s.real(1) : 2;
   if (order == 2) return product(x.sizes()) == product(s.result().sizes) ? abs(x) : sqrt(reduction.sum(x * x));
   if (order == 1) return reduction.sum(abs(x));
   if (order == 0) return reduction.sum(not_equal(x, 0).to(x.dtype()));
@@ -108,7 +108,7 @@ void add_reductions(Table& table) {
 
   table.add("var.correction var_mean.correction", spread(false));
   table.add("std.correction std_mean.correction", spread(true));
-  table.add("linalg_vector_norm", vector_norm);
+  table.add("linalg_vector_norm norm.Scalar norm.ScalarOpt_dim", vector_norm);
   table.add("logsumexp", log_sum_exp);
 
   table.add("cumsum", scanning(Fold::Sum));

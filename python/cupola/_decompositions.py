@@ -17,15 +17,16 @@ Table = dict[Any, Callable[..., Any]]
 # Torch's decompositions of these end in ops that Cupola fuses, and give eager's results up to rounding.
 # test/python/test_decompositions.py holds each to that.
 LONG_TAIL = """
-    _prelu_kernel _prelu_kernel_backward _weight_norm_interface alias_copy aminmax binary_cross_entropy
-    binary_cross_entropy_backward binary_cross_entropy_with_logits celu channel_shuffle count_nonzero deg2rad
-    diag_embed diagonal_backward diagonal_copy expand_copy glu glu_backward hardshrink hardsigmoid
-    hardsigmoid_backward hardswish hardswish_backward heaviside huber_loss huber_loss_backward index_fill
-    linalg_cross log_sigmoid_backward log_sigmoid_forward logaddexp logaddexp2 logit logit_backward mish
-    mish_backward nansum narrow_copy permute_copy pixel_shuffle pixel_unshuffle rad2deg reflection_pad1d
-    reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d rot90 sinc
-    smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward softshrink special_entr
-    special_xlog1py split_with_sizes_copy squeeze_copy t_copy trace transpose_copy unsqueeze_copy view_copy xlogy
+    _prelu_kernel _prelu_kernel_backward _unsafe_masked_index _weight_norm_interface addr alias_copy aminmax
+    binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits block_diag celu
+    channel_shuffle count_nonzero deg2rad diag_embed diagonal_backward diagonal_copy dist expand_copy glu
+    glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish hardswish_backward heaviside huber_loss
+    huber_loss_backward im2col linalg_cross log_sigmoid_backward log_sigmoid_forward logaddexp logaddexp2
+    logit logit_backward mish mish_backward nansum narrow_copy permute_copy pixel_shuffle pixel_unshuffle rad2deg
+    reflection_pad1d reflection_pad1d_backward reflection_pad2d reflection_pad2d_backward reflection_pad3d
+    reflection_pad3d_backward renorm replication_pad1d replication_pad2d replication_pad3d rot90 sinc smooth_l1_loss
+    smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward softshrink special_entr special_xlog1py
+    split_with_sizes_copy squeeze_copy t_copy trace transpose_copy unfold_copy unsqueeze_copy xlogy
 """.split()  # noqa: SIM905
 
 aten = torch.ops.aten

@@ -61,6 +61,7 @@ def test_scatters(device, dtype):
         return {
             "put": (x.index_put((distinct,), source[0]), x.index_put((repeated,), source, accumulate=True), masked),
             "rows": (x.index_copy(0, distinct, source), x.index_add(0, repeated, source, alpha=2)),
+            "fill": x.t().index_fill(1, repeated - 2, 7),
             "scatter": (x.scatter(0, distinct[:, None], source), x.scatter(1, repeated[None], 5)),
             "scatter_reduce": [
                 x.scatter_reduce(0, repeated[:, None], source, how, include_self=include_self)

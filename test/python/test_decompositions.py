@@ -34,13 +34,21 @@ def reductions(x, y):
 def rearrangements(x, y):
     image = x.view(1, 4, 2, 4)
     shuffled = F.pixel_shuffle(image, 2), F.pixel_unshuffle(image, 2), F.channel_shuffle(image, 2)
-    return *shuffled, y.diag_embed(), y.diagonal(1), y.rot90(), y.index_fill(1, torch.arange(2, device=y.device), 7.0)
+    return *shuffled, y.diag_embed(), y.diagonal(1), y.rot90()
 
 
 def paddings(x, y):
     shapes = {1: (4, 8), 2: (2, 4, 4), 3: (1, 2, 4, 4)}
-    modes = ("reflect", "replicate")
-    return [F.pad(x.detach().view(shape), (1, 1) * rank, mode) for rank, shape in shapes.items() for mode in modes]
+    modes = {"reflect": x + y, "replicate": y.detach()}
+    return [F.pad(z.view(shape), (1, 1) * rank, mode) for rank, shape in shapes.items() for mode, z in modes.items()]
+
+
+def matrices(x, y):
+    x, y = x.detach(), y.detach()
+    windows = F.unfold(x.view(1, 1, 4, 8), 3, padding=1, stride=2), torch.unfold_copy(y, 1, 3, 2)
+    rows = torch.arange(-1, 3, device=x.device)
+    masked = torch.ops.aten._unsafe_masked_index(x, rows[:, None] >= 0, [rows], 7)
+    return *windows, masked, x.addr(y[:, 0], y[0]), torch.block_diag(x, y), x.dist(y, 3), x.renorm(2, 0, 5.0)
 
 
 def copies(x, y):
@@ -51,7 +59,7 @@ def copies(x, y):
     return *moved, *parts, *resized, torch.alias_copy(y)
 
 
-PROGRAMS = [activations, functions, losses, reductions, rearrangements, paddings, copies]
+PROGRAMS = [activations, functions, losses, reductions, rearrangements, paddings, matrices, copies]
 
 
 def inputs(device="cpu"):
