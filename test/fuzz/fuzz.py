@@ -1,9 +1,10 @@
 """Compares random programs with eager, and shrinks each failure to a few lines.
 
-python test/fuzz/fuzz.py FIRST_SEED COUNT [--device cuda]
+python test/fuzz/fuzz.py FIRST_SEED COUNT [--device cuda] [--backend host_cuda:backend]
 """
 
 import argparse
+import pkgutil
 import sys
 
 import torch
@@ -69,10 +70,11 @@ def main():
     parser.add_argument("first", type=int)
     parser.add_argument("count", type=int)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--backend", type=pkgutil.resolve_name, default="cupola:backend")
     options = parser.parse_args()
     failures = 0
     for seed in range(options.first, options.first + options.count):
-        if report := check(seed, options.device):
+        if report := check(seed, options.device, options.backend):
             failures += 1
             print(report, flush=True)
     print(f"{options.count - failures}/{options.count} programs agree with eager")

@@ -125,6 +125,22 @@ def rearrangement(rng, a, b, x):
     )
 
 
+def selection(rng, a, b, x):
+    axis, window, stride = rng.randrange(x.dim()), rng.randint(1, 3), rng.randint(1, 3)
+    index = f"({b}.flatten()[:9].long() % {a}.shape[{axis}])"
+    return rng.choice(
+        [
+            f"{a}.index_fill({axis}, {index}, 3)",
+            f"{a}.masked_scatter({a} > 1, {a} + 1)",
+            f"{a}.float().scatter_reduce({axis}, {a}.long() % {a}.shape[{axis}], {a}.float() % 2, 'sum', include_self=False)",
+            f"torch.bucketize({a}.contiguous(), torch.arange(-3, 9, 2, device={a}.device))",
+            f"F.max_pool2d({a}.float(), {window + 1}, {stride}, 1, {rng.randint(1, 2)}, {rng.random() < 0.5})",
+            f"F.avg_pool2d({a}.float(), {window}, {stride}, {window // 2}, divisor_override=1)",
+            f"F.adaptive_max_pool2d({a}.float(), ({window}, {stride + 2}), return_indices=True)[1] % 9",
+        ]
+    )
+
+
 def reduction(rng, a, b, x):
     axes = rng.sample(range(x.dim()), rng.choice([1, 1, rng.randint(1, x.dim())]))
     keep = rng.random() < 0.7
@@ -145,7 +161,7 @@ def update(rng, a, b, x):
     return rng.choice([f"{a}.add_(1)", f"{a}.copy_({b}.clamp(0, 5))", f"{a}.mul_({b} > 0)", f"{a}[::2].neg_()"])
 
 
-KINDS = [pointwise] * 5 + [view] * 3 + [rearrangement] * 2 + [reduction] * 3 + [update]
+KINDS = [pointwise] * 5 + [view] * 3 + [rearrangement] * 2 + [reduction] * 3 + [selection, update]
 
 
 def overlaps_itself(tensor):
