@@ -55,7 +55,10 @@ def test_a_tensor_subclass(device):
 
     def outcome(function):
         torch.manual_seed(1)
-        x, weight = TwoTensor(torch.randn(3, 4, device=device), torch.randn(3, 4, device=device)), trainable(device, 4, 5)
+        x, weight = (
+            TwoTensor(torch.randn(3, 4, device=device), torch.randn(3, 4, device=device)),
+            trainable(device, 4, 5),
+        )
         results = function(x, weight)
         (gradient,) = torch.autograd.grad(results[0].square().sum(), weight)
         return [(pair.a, pair.b) for pair in (x, *results, gradient)]
