@@ -1,0 +1,1 @@
+"""Holds Cupola to eager's results on the samples of torch's own OpInfo and ModuleInfo databases."""

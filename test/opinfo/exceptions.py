@@ -1,0 +1,5 @@
+"""The samples that depart from eager, by entry and dtype, and why."""
+
+EXCEPTIONS = {
+    "nn.functional.layer_norm float32": "A row of two close values: its gradient magnifies the mean's rounding 3,000 times",
+}
