@@ -11,9 +11,9 @@ SUPPORTED_SERIES = "0.20"
 
 def register() -> None:
     switch = os.environ.get("CUPOLA_VLLM", "")
-    if switch in ("", "0"):
+    if switch.strip().lower() in ("", "0", "false", "off", "no"):
         return
-    if switch != "1":
+    if switch.strip().lower() not in ("1", "true", "on", "yes"):
         raise ValueError(f"cupola: CUPOLA_VLLM must be 0 or 1, but is {switch!r}")
 
     import vllm

@@ -7,30 +7,52 @@
 #include <array>
 #include <stdexcept>
 
+#include "runtime/option_names.h"
+#include "runtime/spelling.h"
+
 namespace cupola {
 namespace {
 
 struct Option {
   OptionInfo info;
-  OptionValue (*get)(const Options&);
+  OptionValue (*get)(const Options&);         // Null for a name of Inductor's, which sets one of ours.
   bool (*set)(Options&, const OptionValue&);  // False if the value does not fit.
 };
 
 // Inductor's names, since callers pass them to any backend. The first name of a mode is the one that is saved.
-constexpr std::array<std::pair<std::string_view, Mode>, 4> kModes = {{
+constexpr std::array<std::pair<std::string_view, Mode>, 5> kModes = {{
     {"default", Mode::Default},
+    {"lite", Mode::Default},
     {"reduce-overhead", Mode::Default},
     {"max-autotune", Mode::MaxAutotune},
     {"max-autotune-no-cudagraphs", Mode::MaxAutotune},
 }};
+
+bool is_none(const OptionValue& value) {
+  const auto* text = std::get_if<std::string>(&value);
+  return text ? plain_spelling(*text) == "none" : std::holds_alternative<std::monostate>(value);
+}
+
+// What os.environ gives for a variable that is set to nothing.
+bool is_blank(const OptionValue& value) {
+  const auto* text = std::get_if<std::string>(&value);
+  return text && plain_spelling(*text).empty();
+}
+
+std::optional<bool> flag_in(const OptionValue& value) {
+  if (const auto* text = std::get_if<std::string>(&value)) return flag_from(*text);
+  const bool* flag = std::get_if<bool>(&value);
+  return flag ? std::optional(*flag) : std::nullopt;
+}
 
 OptionValue get_mode(const Options& options) {
   return std::string(std::ranges::find(kModes, options.mode, &std::pair<std::string_view, Mode>::second)->first);
 }
 
 bool set_mode(Options& options, const OptionValue& value) {
-  const auto* name = std::get_if<std::string>(&value);
-  const auto* found = name ? std::ranges::find(kModes, *name, &std::pair<std::string_view, Mode>::first) : kModes.end();
+  if (std::holds_alternative<bool>(value)) return false;
+  const std::string name = is_none(value) ? "default" : plain_spelling(std::get<std::string>(value));
+  const auto* found = std::ranges::find(kModes, name, [](const auto& mode) { return plain_spelling(mode.first); });
   if (found != kModes.end()) options.mode = found->second;
   return found != kModes.end();
 }
@@ -42,9 +64,9 @@ OptionValue get_flag(const Options& options) {
 
 template <bool Options::*Member>
 bool set_flag(Options& options, const OptionValue& value) {
-  const bool* flag = std::get_if<bool>(&value);
+  const std::optional<bool> flag = flag_in(value);
   if (flag) options.*Member = *flag;
-  return flag != nullptr;
+  return flag.has_value();
 }
 
 OptionValue get_deterministic(const Options& options) {
@@ -52,15 +74,22 @@ OptionValue get_deterministic(const Options& options) {
 }
 
 bool set_deterministic(Options& options, const OptionValue& value) {
-  if (std::holds_alternative<std::string>(value)) return false;
-  const bool* flag = std::get_if<bool>(&value);
-  options.deterministic = flag ? std::optional(*flag) : std::nullopt;
+  const std::optional<bool> flag = flag_in(value);
+  if (!flag && !is_none(value)) return false;
+  options.deterministic = flag;
   return true;
 }
 
-constexpr std::array<Option, 4> kOptions = {{
-    {{"mode", R"("default", "reduce-overhead", "max-autotune" or "max-autotune-no-cudagraphs")",
-      "Inductor's names. The first two time a few variants of long kernels, the others every variant. None captures "
+// Several names ask for this, so one that is False does not undo another.
+bool ask_for_max_autotune(Options& options, const OptionValue& value) {
+  const std::optional<bool> flag = flag_in(value);
+  if (flag == true) options.mode = Mode::MaxAutotune;
+  return flag.has_value();
+}
+
+constexpr std::array<Option, 8> kOptions = {{
+    {{"mode", R"("default", "lite", "reduce-overhead", "max-autotune" or "max-autotune-no-cudagraphs")",
+      "Inductor's names. The first three time a few variants of long kernels, the others every variant. None captures "
       "CUDA graphs for you"},
      get_mode,
      set_mode},
@@ -77,7 +106,17 @@ constexpr std::array<Option, 4> kOptions = {{
       "batch"},
      get_flag<&Options::batch_invariant>,
      set_flag<&Options::batch_invariant>},
+    {{"max_autotune", "True or False"}, nullptr, ask_for_max_autotune},
+    {{"max_autotune_pointwise", "True or False"}, nullptr, ask_for_max_autotune},
+    {{"max_autotune_gemm", "True or False"}, nullptr, ask_for_max_autotune},
+    {{"coordinate_descent_tuning", "True or False"}, nullptr, ask_for_max_autotune},
 }};
+
+const Option* find_option(std::string_view name) {
+  const std::string plain = plain_spelling(name);
+  const auto* found = std::ranges::find(kOptions, plain, [](const Option& option) { return option.info.name; });
+  return found == kOptions.end() ? nullptr : found;
+}
 
 std::string text_of(const OptionValue& value) {
   if (const auto* text = std::get_if<std::string>(&value)) return fmt::format("\"{}\"", *text);
@@ -85,32 +124,54 @@ std::string text_of(const OptionValue& value) {
   return "None";
 }
 
+[[noreturn]] void refuse_value(const Option& option, const OptionValue& value) {
+  std::string message =
+      fmt::format("cupola: option '{}' must be {}, not {}", option.info.name, option.info.values, text_of(value));
+  if (const auto* typed = std::get_if<std::string>(&value); typed && option.set == set_mode) {
+    std::array<std::string_view, kModes.size()> names;
+    std::ranges::transform(kModes, names.begin(), &std::pair<std::string_view, Mode>::first);
+    if (const auto meant = nearest(*typed, names)) message += fmt::format("; did you mean \"{}\"?", *meant);
+  }
+  throw std::invalid_argument(message);
+}
+
 }  // namespace
 
-void Options::set(std::string_view name, const OptionValue& value) {
-  std::vector<std::string_view> names;
+bool is_option(std::string_view name) { return find_option(name) != nullptr; }
+
+void refuse_option(std::string_view name, std::span<const std::string_view> further_names) {
+  std::vector<std::string_view> own;
+  std::vector<std::string_view> all;
   for (const Option& option : kOptions) {
-    names.push_back(option.info.name);
-    if (option.info.name != name) continue;
-    if (option.set(*this, value)) return;
-    throw std::invalid_argument(
-        fmt::format("cupola: option '{}' must be {}, not {}", name, option.info.values, text_of(value)));
+    all.push_back(option.info.name);
+    if (option.get) own.push_back(option.info.name);
   }
+  all.insert(all.end(), further_names.begin(), further_names.end());
+  const std::optional<std::string_view> meant = nearest(name, all);
+  const std::string lead = meant ? fmt::format("did you mean '{}'? The", *meant) : "the";
   throw std::invalid_argument(
-      fmt::format("cupola: unknown option '{}'; the options are {}", name, fmt::join(names, ", ")));
+      fmt::format("cupola: unknown option '{}'; {} options are {}", name, lead, fmt::join(own, ", ")));
+}
+
+void Options::set(std::string_view name, const OptionValue& value) {
+  const Option* option = find_option(name);
+  if (!option) refuse_option(name);
+  if (!is_blank(value) && !option->set(*this, value)) refuse_value(*option, value);
 }
 
 std::vector<std::pair<std::string, OptionValue>> Options::items() const {
   std::vector<std::pair<std::string, OptionValue>> result;
-  result.reserve(kOptions.size());
-  for (const Option& option : kOptions) result.emplace_back(option.info.name, option.get(*this));
+  for (const Option& option : kOptions) {
+    if (option.get) result.emplace_back(option.info.name, option.get(*this));
+  }
   return result;
 }
 
 std::vector<OptionInfo> option_table() {
   std::vector<OptionInfo> result;
-  result.reserve(kOptions.size());
-  for (const Option& option : kOptions) result.push_back(option.info);
+  for (const Option& option : kOptions) {
+    if (option.get) result.push_back(option.info);
+  }
   return result;
 }
 

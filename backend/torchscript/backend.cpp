@@ -37,7 +37,7 @@ Options options_from(const c10::IValue& text) {
   for (const auto& [name, value] : parsed.object()) {
     options.set(name, value.is_null()    ? OptionValue()
                       : value.is<bool>() ? OptionValue(value.flag())
-                                         : OptionValue(value.text()));
+                                         : OptionValue(value.is<std::string>() ? value.text() : value.dump()));
   }
   return options;
 }

@@ -23,13 +23,13 @@ def test_it_imports_nothing_until_asked(switch):
 
 @pytest.mark.parametrize("version", ["0.19.1", "0.21.0", "0.2.7", "dev"])
 def test_an_unsupported_version_is_named(version, monkeypatch):
-    monkeypatch.setenv("CUPOLA_VLLM", "1")
+    monkeypatch.setenv("CUPOLA_VLLM", "On")
     monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__=version))
     with pytest.raises(RuntimeError, match=rf"needs vLLM 0\.20\.x, but this is vLLM {version}"):
         _cupola_vllm.register()
 
 
 def test_a_mistaken_switch_is_named(monkeypatch):
-    monkeypatch.setenv("CUPOLA_VLLM", "yes")
-    with pytest.raises(ValueError, match="CUPOLA_VLLM must be 0 or 1, but is 'yes'"):
+    monkeypatch.setenv("CUPOLA_VLLM", "cupola")
+    with pytest.raises(ValueError, match="CUPOLA_VLLM must be 0 or 1, but is 'cupola'"):
         _cupola_vllm.register()
