@@ -5,11 +5,11 @@
 #include <bit>
 #include <charconv>
 #include <limits>
-#include <mutex>
 #include <unordered_map>
 
 #include "runtime/cache_mirror.h"
 #include "runtime/disk_cache.h"
+#include "runtime/fork_safe_mutex.h"
 #include "runtime/log.h"
 #include "runtime/median.h"
 #include "runtime/progress.h"
@@ -23,7 +23,7 @@ constexpr double kClearLead = 0.98;
 constexpr int kRounds = 2;
 
 struct Winners {
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   std::unordered_map<std::string, size_t> by_key;
 };
 

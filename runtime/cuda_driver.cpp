@@ -1,5 +1,7 @@
 #include "runtime/cuda_driver.h"
 
+#include <c10/util/Exception.h>
+
 #include "runtime/dynamic_symbol.h"
 
 namespace cupola {
@@ -37,6 +39,9 @@ void CudaDriver::raise(int result, std::string_view action) const {
   const char* text = nullptr;
   error_name(result, &name);
   error_string(result, &text);
+  constexpr int kOutOfMemory = 2;
+  TORCH_CHECK_WITH(OutOfMemoryError, result != kOutOfMemory, "CUDA out of memory. Cupola could not ", action,
+                   "; torch.cuda.empty_cache() may make room.");
   fail("CUDA could not {}: {} ({}, {})", action, text ? text : "unknown error", name ? name : "unnamed", result);
 }
 

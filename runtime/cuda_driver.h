@@ -46,7 +46,7 @@ struct CudaDriver {
   int (*get_capture_status)(void* stream, int* status);
   int (*exchange_capture_mode)(int* mode);
 
-  // Throws Error, with the driver's message, unless `result` is success.
+  // Unless `result` is success, throws Error with the driver's message, or torch's OutOfMemoryError.
   void check(int result, std::string_view action) const {
     if (result != 0) raise(result, action);
   }

@@ -4,20 +4,21 @@
 #include <c10/util/Exception.h>
 
 #include <map>
-#include <mutex>
 
 #include "ir/error.h"
 #include "runtime/cpu_device.h"
 #include "runtime/cuda_device.h"
+#include "runtime/fork_safe_mutex.h"
 #include "runtime/host_compiler.h"
 
 namespace cupola {
 namespace {
 
 struct Devices {
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   std::shared_ptr<const Device> replacement;
   std::map<std::string, std::shared_ptr<const Device>> cpu_by_compiler;
+  std::mutex gpu_mutex;  // Held while the driver starts. A forked child cannot use CUDA anyway.
   std::map<int, std::shared_ptr<const Device>> gpu_by_index;
 };
 
@@ -28,9 +29,9 @@ Devices& devices() {
 }
 
 std::shared_ptr<const Device> find_cpu_device() {
+  const std::string compiler = find_host_compiler();
   const std::lock_guard lock(devices().mutex);
   if (devices().replacement) return devices().replacement;
-  const std::string compiler = find_host_compiler();
   if (compiler.empty()) return nullptr;
   std::shared_ptr<const Device>& device = devices().cpu_by_compiler[compiler];
   if (!device) device = make_cpu_device(compiler);
@@ -47,7 +48,7 @@ std::shared_ptr<const Device> device_at(Place place) {
   }
   if (!place.is_cuda()) fail("has no kernels for {} tensors", c10::DeviceTypeName(c10::DeviceType{place.type}));
   const int index = place.index >= 0 ? place.index : c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice().index();
-  const std::lock_guard lock(devices().mutex);
+  const std::lock_guard lock(devices().gpu_mutex);
   std::shared_ptr<const Device>& device = devices().gpu_by_index[index];
   if (!device) device = make_cuda_device(index);
   return device;

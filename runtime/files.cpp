@@ -1,39 +1,112 @@
 #include "runtime/files.h"
 
+#include <fcntl.h>
 #include <ftw.h>
+#include <pwd.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
+#include <map>
 #include <system_error>
 
 #include "ir/error.h"
+#include "runtime/fork_safe_mutex.h"
 
 namespace cupola {
+namespace {
+
+namespace fs = std::filesystem;
+
+// An empty name means this process's user.
+fs::path recorded_home(const std::string& user) {
+  std::string room(1 << 14, '\0');
+  passwd record = {};
+  passwd* found = nullptr;
+  if (user.empty()) {
+    getpwuid_r(geteuid(), &record, room.data(), room.size(), &found);
+  } else {
+    getpwnam_r(user.c_str(), &record, room.data(), room.size(), &found);
+  }
+  return found ? found->pw_dir : "";
+}
+
+// No shell expands what is quoted, or set from a Dockerfile or from os.environ.
+fs::path with_home_expanded(const std::string& text) {
+  if (!text.starts_with('~')) return text;
+  const size_t slash = std::min(text.find('/'), text.size());
+  const fs::path home = slash == 1 ? home_folder() : recorded_home(text.substr(1, slash - 1));
+  return home.empty() ? text : home.string() + text.substr(slash);
+}
+
+fs::path anchored(const fs::path& relative) {
+  struct Anchors {
+    ForkSafeMutex mutex;
+    std::map<std::string, fs::path> paths;
+  };
+  static auto* const anchors = new Anchors;
+  std::error_code ignored;
+  const fs::path now = fs::absolute(relative, ignored);
+  const std::lock_guard lock(anchors->mutex);
+  return anchors->paths.try_emplace(relative, now).first->second;
+}
+
+}  // namespace
 
 std::string environment(const char* name) {
   const char* value = std::getenv(name);
   return value ? value : "";
 }
 
-// "e" keeps these files from the compilers that other threads are starting.
-std::optional<std::string> read_file(const std::filesystem::path& path) {
-  std::FILE* file = std::fopen(path.c_str(), "rbe");
-  if (!file) return std::nullopt;
-  std::string bytes;
-  std::string block(1 << 16, '\0');
-  while (!std::feof(file) && !std::ferror(file))
-    bytes.append(block, 0, std::fread(block.data(), 1, block.size(), file));
-  const bool failed = std::ferror(file) != 0;
-  std::fclose(file);
-  return failed ? std::nullopt : std::optional(std::move(bytes));
+fs::path path_in_environment(const char* name) {
+  const fs::path path = with_home_expanded(environment(name));
+  return path.empty() || path.is_absolute() ? path : anchored(path);
 }
 
-bool write_file(const std::filesystem::path& path, std::string_view bytes) {
-  std::FILE* file = std::fopen(path.c_str(), "wbe");
-  if (!file) return false;
-  const bool whole = std::fwrite(bytes.data(), 1, bytes.size(), file) == bytes.size();
-  return std::fclose(file) == 0 && whole;
+fs::path home_folder() {
+  const std::string chosen = environment("HOME");
+  return chosen.empty() ? recorded_home("") : fs::path(chosen);
+}
+
+std::string system_reason() { return std::generic_category().message(errno); }
+
+Descriptor::~Descriptor() {
+  if (number_ >= 0) close(number_);
+}
+
+std::optional<std::string> Descriptor::read(size_t most) const {
+  constexpr size_t kBlock = 1 << 16;
+  std::string bytes;
+  while (bytes.size() < most) {
+    const size_t known = bytes.size();
+    bytes.resize(known + std::min(kBlock, most - known));
+    const ssize_t count = TEMP_FAILURE_RETRY(::read(number_, &bytes[known], bytes.size() - known));
+    if (count < 0) return std::nullopt;
+    bytes.resize(known + count);
+    if (count == 0) break;
+  }
+  return bytes;
+}
+
+bool Descriptor::write_and_close(std::string_view bytes) && {
+  while (!bytes.empty()) {
+    const ssize_t count = TEMP_FAILURE_RETRY(write(number_, bytes.data(), bytes.size()));
+    if (count <= 0) return false;
+    bytes.remove_prefix(count);
+  }
+  return close(std::exchange(number_, -1)) == 0;
+}
+
+// O_CLOEXEC keeps these files from the compilers that other threads are starting.
+std::optional<std::string> read_file(const fs::path& path) {
+  return Descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC)).read();
+}
+
+bool write_file(const fs::path& path, std::string_view bytes) {
+  Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+  return file && std::move(file).write_and_close(bytes);
 }
 
 // FNV-1a.
@@ -44,11 +117,11 @@ uint64_t checksum(std::string_view bytes) {
 }
 
 ScratchFolder::ScratchFolder() {
-  const std::string chosen = environment("TMPDIR");
-  const std::filesystem::path parent = std::filesystem::absolute(chosen.empty() ? "/tmp" : chosen);
+  const fs::path chosen = path_in_environment("TMPDIR");
+  const fs::path parent = chosen.empty() ? "/tmp" : chosen;
   std::string name = parent / "cupola-XXXXXX";
   if (!mkdtemp(name.data())) {
-    const std::string reason = std::generic_category().message(errno);
+    const std::string reason = system_reason();
     fail("cannot make a folder in {}: {}; set TMPDIR to a writable one", parent.string(), reason);
   }
   path_ = name;
@@ -61,11 +134,11 @@ ScratchFolder::~ScratchFolder() {
   nftw(path_.c_str(), remove_one, kOpenFolders, FTW_DEPTH | FTW_PHYS);
 }
 
-std::filesystem::path ScratchFolder::add(const std::string& name, std::string_view bytes) const {
-  std::filesystem::path file = path_ / name;
+fs::path ScratchFolder::add(const std::string& name, std::string_view bytes) const {
+  fs::path file = path_ / name;
   if (!write_file(file, bytes)) {
-    const std::string reason = std::generic_category().message(errno);
-    fail("cannot write {}: {}", file.string(), reason);
+    const std::string reason = system_reason();
+    fail("cannot write {}: {}; set TMPDIR to a folder with room", file.string(), reason);
   }
   return file;
 }

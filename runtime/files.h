@@ -5,11 +5,43 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 
 namespace cupola {
 
 // Empty if the variable is not set.
 std::string environment(const char* name);
+// The absolute path that the variable names, or an empty one. "~" is expanded. A relative path starts from the folder
+// that was current when it was first read, so that it does not move with the process.
+std::filesystem::path path_in_environment(const char* name);
+// Empty if the user has none.
+std::filesystem::path home_folder();
+
+// What errno says.
+std::string system_reason();
+
+// An open file, or the -1 of a failed open().
+class Descriptor {
+ public:
+  explicit Descriptor(int number = -1) : number_(number) {}
+  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  ~Descriptor();
+
+  explicit operator bool() const { return number_ >= 0; }
+  int number() const { return number_; }
+
+  // Up to the end, or `most` bytes.
+  std::optional<std::string> read(size_t most = SIZE_MAX) const;
+  // Some file systems report a full disk only when the file is closed.
+  bool write_and_close(std::string_view bytes) &&;
+
+ private:
+  int number_;
+};
 
 std::optional<std::string> read_file(const std::filesystem::path& path);
 bool write_file(const std::filesystem::path& path, std::string_view bytes);

@@ -8,12 +8,15 @@
 
 #include <atomic>
 #include <cerrno>
+#include <csignal>
 #include <fstream>
 #include <sstream>
 #include <system_error>
 
 #include "runtime/dynamic_symbol.h"
 #include "runtime/files.h"
+#include "runtime/fork_safe_mutex.h"
+#include "runtime/workers.h"
 
 namespace cupola {
 namespace {
@@ -26,7 +29,7 @@ bool is_program(const fs::path& path) {
 }
 
 std::string find_program(const std::string& name) {
-  if (name.find('/') != std::string::npos) return is_program(name) ? fs::absolute(name).string() : "";
+  if (name.find('/') != std::string::npos) return is_program(name) ? name : "";
   std::istringstream folders(environment("PATH"));
   for (std::string folder; std::getline(folders, folder, ':');) {
     const fs::path path = fs::path(folder) / name;
@@ -47,34 +50,69 @@ std::string processor_features() {
   return features;
 }
 
-// Whether the command succeeded. What it prints goes to `log`.
-bool run_command(std::vector<std::string> command, const fs::path& log) {
-  std::vector<char*> argv;
-  argv.reserve(command.size() + 1);
-  for (std::string& word : command) argv.push_back(word.data());
-  argv.push_back(nullptr);
+std::vector<char*> pointers_to(std::vector<std::string>& words) {
+  std::vector<char*> pointers;
+  pointers.reserve(words.size() + 1);
+  for (std::string& word : words) pointers.push_back(word.data());
+  pointers.push_back(nullptr);
+  return pointers;
+}
 
+// A compiler that is killed leaves its temporary files behind, so it must put them in a folder that we remove.
+std::vector<std::string> environment_for(const ScratchFolder& folder) {
+  std::vector<std::string> variables = {"TMPDIR=" + folder.path().string()};
+  for (char** variable = environ; variable && *variable; ++variable) {
+    if (!std::string_view(*variable).starts_with("TMPDIR=")) variables.emplace_back(*variable);
+  }
+  return variables;
+}
+
+// In a process group of its own. So it can be killed with all that it starts, and a Ctrl-C that this process handles
+// and survives does not fail the compile.
+pid_t start_command(std::vector<std::string> command, std::vector<std::string> variables, const fs::path& log) {
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT, S_IRUSR | S_IWUSR);
   posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
   pid_t child = 0;
-  const int error = posix_spawn(&child, argv[0], &actions, nullptr, argv.data(), environ);
+  const int error = posix_spawn(&child, command[0].c_str(), &actions, &attributes, pointers_to(command).data(),
+                                pointers_to(variables).data());
+  posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&actions);
   if (error != 0) fail("cannot start {}: {}", command[0], std::generic_category().message(error));
+  return child;
+}
 
-  // A process that ignores SIGCHLD is told no status. The caller then goes by whether the output exists.
-  int status = 0;
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
+// How the command failed, or nothing. A process that ignores SIGCHLD is told no status, and must go by the output.
+std::string wait_for_command(pid_t child) {
+  const std::stop_token stop = task_stop_token();
+  {
+    // Until the child is reaped, no other process can have its number.
+    const std::stop_callback on_stop(stop, [child] { kill(-child, SIGKILL); });
+    siginfo_t ignored = {};
+    TEMP_FAILURE_RETRY(waitid(P_PID, child, &ignored, WEXITED | WNOWAIT));
   }
-  return WIFEXITED(status) && WEXITSTATUS(status) == 0;
+  int status = 0;
+  TEMP_FAILURE_RETRY(waitpid(child, &status, 0));
+  if (stop.stop_requested()) return "it was interrupted";
+  if (WIFSIGNALED(status)) return fmt::format("it was killed by signal {}", WTERMSIG(status));
+  return WEXITSTATUS(status) == 0 ? "" : fmt::format("exit status {}", WEXITSTATUS(status));
+}
+
+std::string program_in_environment(const char* variable) {
+  const std::string name = environment(variable);
+  return find_program(name.find('/') == std::string::npos ? name : path_in_environment(variable).string());
 }
 
 }  // namespace
 
 std::string find_host_compiler() {
-  if (const std::string chosen = environment("CUPOLA_CXX"); !chosen.empty()) return find_program(chosen);
-  for (const std::string& name : std::vector<std::string>{environment("CXX"), "g++", "clang++", "c++"}) {
+  if (!environment("CUPOLA_CXX").empty()) return program_in_environment("CUPOLA_CXX");
+  if (std::string path = program_in_environment("CXX"); !path.empty()) return path;
+  for (const char* name : {"g++", "clang++", "c++"}) {
     if (std::string path = find_program(name); !path.empty()) return path;
   }
   return "";
@@ -106,8 +144,12 @@ std::string compile_shared_library(const std::string& compiler, const std::strin
   std::vector<std::string> command = {
       compiler, "-march=native", "-shared", "-fPIC", "-pipe", "-o", library, folder.add("kernel.cpp", text)};
   command.insert(command.end(), flags.begin(), flags.end());
-  std::optional<std::string> binary = run_command(std::move(command), log) ? read_file(library) : std::nullopt;
-  if (!binary) fail("{} could not compile a kernel:\n{}", compiler, read_file(log).value_or(""));
+  const std::string failure = wait_for_command(start_command(std::move(command), environment_for(folder), log));
+  std::optional<std::string> binary = failure.empty() ? read_file(library) : std::nullopt;
+  if (!binary) {
+    fail("{} could not compile a kernel ({}):\n{}", compiler, failure.empty() ? "it wrote no library" : failure,
+         read_file(log).value_or(""));
+  }
   return std::move(*binary);
 }
 
@@ -115,7 +157,11 @@ std::vector<void*> load_shared_library(const std::string& binary, const std::vec
   // dlopen answers a path that it has seen before with the old library.
   static std::atomic<int64_t> loaded = 0;
   const ScratchFolder folder;
-  void* library = dlopen(folder.add(fmt::format("kernel{}.so", loaded++), binary).c_str(), RTLD_NOW | RTLD_LOCAL);
+  const fs::path path = folder.add(fmt::format("kernel{}.so", loaded++), binary);
+  // A child that is forked in the middle of dlopen can load no library.
+  static auto* const loading = new ForkSafeMutex;
+  const std::lock_guard lock(*loading);
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (!library) fail("cannot load a kernel: {}. TMPDIR must be a folder that programs can run from", dlerror());
   std::vector<void*> functions(phases.size());
   for (size_t i = 0; i < phases.size(); ++i) bind_symbol(library, phases[i].function.c_str(), functions[i]);

@@ -1,19 +1,15 @@
 #include "runtime/kernel_cache.h"
 
-#include <sched.h>
-
-#include <algorithm>
-#include <atomic>
 #include <map>
-#include <mutex>
-#include <thread>
 
 #include "ir/error.h"
 #include "runtime/cache_mirror.h"
 #include "runtime/counters.h"
 #include "runtime/disk_cache.h"
+#include "runtime/fork_safe_mutex.h"
 #include "runtime/log.h"
 #include "runtime/progress.h"
+#include "runtime/workers.h"
 
 namespace cupola {
 namespace {
@@ -22,7 +18,7 @@ namespace {
 using Key = std::pair<std::shared_ptr<const Device>, std::string>;
 
 struct LoadedKernels {
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   std::map<Key, std::vector<void*>> functions;
   std::map<std::pair<int, std::string>, std::string> offered;  // By Target::architecture and text.
 };
@@ -39,12 +35,6 @@ struct Missing {
   std::string binary;
   std::exception_ptr error;
 };
-
-size_t usable_cores() {
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof(cores), &cores) == 0) return CPU_COUNT(&cores);
-  return std::max(1U, std::thread::hardware_concurrency());
-}
 
 std::string name_of(const KernelSource& source) { return source.phases.empty() ? "" : source.phases[0].function; }
 
@@ -103,27 +93,6 @@ bool load_ready_made(const Key& key, Missing& kernel, std::optional<std::string>
 }
 
 }  // namespace
-
-void run_on_all_cores(size_t count, const std::function<void(size_t)>& task) {
-  std::atomic<size_t> next = 0;
-  std::vector<std::exception_ptr> errors(count);
-  const auto work = [&] {
-    for (size_t i = next++; i < count; i = next++) {
-      try {
-        task(i);
-      } catch (...) {
-        errors[i] = std::current_exception();
-      }
-    }
-  };
-  std::vector<std::jthread> workers;
-  while (workers.size() + 1 < std::min(count, usable_cores())) workers.emplace_back(work);
-  work();
-  workers.clear();
-  for (const std::exception_ptr& error : errors) {
-    if (error) std::rethrow_exception(error);
-  }
-}
 
 void offer_binary(const Target& target, std::string text, std::string binary) {
   const std::lock_guard lock(loaded().mutex);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -21,8 +20,5 @@ void load_kernels(std::span<KernelRequest> requests);
 
 // Has load_kernels() try this binary, which runs on this machine's devices of that target, first for that text.
 void offer_binary(const Target& target, std::string text, std::string binary);
-
-// Calls `task` with each number below `count`, and then throws the first error, if any.
-void run_on_all_cores(size_t count, const std::function<void(size_t)>& task);
 
 }  // namespace cupola

@@ -102,6 +102,8 @@ std::vector<std::string> flags_for(const Target& target) {
 
 bool has_nvrtc() { return find_nvrtc() != nullptr; }
 
+std::string nvrtc_release() { return nvrtc().release; }
+
 std::string nvrtc_fingerprint(const Target& target) {
   return fmt::format("NVRTC {} {}", nvrtc().release, fmt::join(flags_for(target), " "));
 }

@@ -11,6 +11,7 @@
 #include "ir/error.h"
 #include "runtime/arguments.h"
 #include "runtime/counters.h"
+#include "runtime/fork_safe_mutex.h"
 #include "runtime/kernel_failure.h"
 #include "runtime/specialization.h"
 
@@ -44,7 +45,7 @@ class SpecializationCache {
     uint64_t last_use = 0;
   };
 
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::map<std::vector<int64_t>, Entry> entries_;
   uint64_t clock_ = 0;
 };

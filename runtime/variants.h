@@ -2,11 +2,11 @@
 
 #include <list>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <vector>
 
 #include "runtime/device.h"
+#include "runtime/fork_safe_mutex.h"
 
 namespace cupola {
 
@@ -38,7 +38,7 @@ class Variants {
   const Graph& graph_;
   const Kernel& kernel_;
   std::shared_ptr<const Device> device_;
-  mutable std::mutex mutex_;
+  mutable ForkSafeMutex mutex_;
   std::list<Variant> variants_;
 };
 

@@ -14,6 +14,7 @@
 #include "runtime/kernel_cache.h"
 #include "runtime/nvrtc.h"
 #include "runtime/traffic.h"
+#include "runtime/workers.h"
 
 namespace cupola::saved {
 namespace {

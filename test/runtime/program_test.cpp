@@ -2,6 +2,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
+#include <malloc.h>
 #include <torch/library.h>
 
 #include <thread>
@@ -70,6 +71,27 @@ TEST_F(ProgramTest, RunsOnManyThreadsAtOnce) {
   for (int thread = 0; thread < 4; ++thread) threads[thread] = std::jthread(work, thread);
   threads.clear();
   EXPECT_EQ(wrong, 0);
+}
+
+TEST_F(ProgramTest, RunsInAChildThatWasForkedWhileAnotherThreadRanIt) {
+  const auto program = rectifier();
+  for (int64_t n = 1; n <= 200; ++n) ASSERT_TRUE(rectifies(*program, ramp(n)));
+  const std::jthread busy([&](const std::stop_token& stop) {
+    for (int64_t call = 0; !stop.stop_requested(); ++call) program->run({ramp(1 + call % 200)});
+  });
+  for (int i = 0; i < 40; ++i) ASSERT_EQ(Child([&] { return rectifies(*program, ramp(1 + i)); }).wait(), 0);
+}
+
+TEST_F(ProgramTest, HoldsNoMoreMemoryAfterThousandsOfCallsAndSizes) {
+  const auto program = rectifier();
+  const auto bytes_after = [&](int64_t first, int64_t last) {
+    for (int64_t n = first; n < last; ++n) {
+      for (int call = 0; call < 3; ++call) program->run({ramp(n)});
+    }
+    return mallinfo2().uordblks;
+  };
+  const size_t settled = bytes_after(1, 500);
+  EXPECT_LE(bytes_after(500, 3500), settled + 20'000);
 }
 
 TEST_F(ProgramTest, NamesTheInputThatIsWrong) {

@@ -2,8 +2,13 @@
 
 #include <ATen/core/Tensor.h>
 #include <gtest/gtest.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
+#include <csignal>
+#include <cstdio>
 #include <cstdlib>
+#include <functional>
 #include <optional>
 #include <string>
 #include <utility>
@@ -81,6 +86,35 @@ class Isolated : public testing::Test {
  private:
   ScopedVariable variable_{"CUPOLA_CACHE_DIR", cache_.path()};
   std::map<std::string, int64_t> before_ = stats();
+};
+
+// A forked copy of this process that runs `work`, which tells whether all went well.
+class Child {
+ public:
+  explicit Child(const std::function<bool()>& work) : id_(fork()) {
+    if (id_ != 0) return;
+    constexpr int kSecondsUntilHung = 120;
+    alarm(kSecondsUntilHung);
+    try {
+      _exit(work() ? 0 : 1);
+    } catch (const std::exception& error) {
+      std::fputs(error.what(), stderr);
+      _exit(2);
+    }
+  }
+
+  void kill() const {
+    if (id_ > 0) ::kill(id_, SIGKILL);
+  }
+  // As waitpid() gives it, so zero if all went well.
+  int wait() const {
+    int status = -1;
+    if (id_ > 0) waitpid(id_, &status, 0);
+    return status;
+  }
+
+ private:
+  pid_t id_;
 };
 
 template <class Exception = std::exception, class Function>
