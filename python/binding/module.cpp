@@ -26,6 +26,7 @@ PYBIND11_MODULE(_C, module) {
   py::class_<Options>(module, "Options", py::module_local())
       .def(py::init(&make_options), py::arg("items"), py::arg("resolve") = true)
       .def("items", &Options::items);
+  bind_process(module);
   bind_trace(module);
   bind_program(module);
   bind_model(module);

@@ -12,5 +12,6 @@ void bind_torchscript(pybind11::module_& module);
 void bind_tuning(pybind11::module_& module);
 void bind_inspection(pybind11::module_& module);
 void bind_hooks(pybind11::module_& module);
+void bind_process(pybind11::module_& module);
 
 }  // namespace cupola::binding

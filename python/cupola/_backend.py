@@ -16,6 +16,7 @@ from cupola import _C, _build
 from cupola._compiled import CompiledGraph
 from cupola._decompositions import decomposition_table
 from cupola._logging import logger
+from cupola._options import parse_options
 from cupola._partition import partition
 from cupola._quant import unpack_options
 from cupola._reproducer import reproducible
@@ -68,11 +69,6 @@ def compile_graph(
     how = "traced" if was_traced else "found in AOTAutograd's cache"
     logger.info("a graph of %d nodes was %s in %.2f s", len(graph.graph.nodes), how, time.perf_counter() - start)
     return compiled
-
-
-def parse_options(options: Mapping[str, Any]) -> _C.Options:
-    """Also reads torch's deterministic flag, which then holds for the backward graph too."""
-    return _C.Options([(name, v if v is None or isinstance(v, bool) else str(v)) for name, v in options.items()])
 
 
 def run_aot_autograd(

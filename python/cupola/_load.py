@@ -8,6 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from cupola import _C
+from cupola._options import parse_options
 
 
 class Model:
@@ -55,13 +56,7 @@ def load(
     The compiled kernels in the file are machine code, and run only with `trust_kernels`.
     """
     where = None if device is None else str(torch.device(device))
-    return Model(_C.Model(os.fspath(path), where, unresolved_options(options), trust_kernels))
-
-
-def unresolved_options(options: Mapping[str, Any] | None) -> _C.Options:
-    """These follow torch's deterministic flag from call to call."""
-    items = [(name, v if v is None or isinstance(v, bool) else str(v)) for name, v in (options or {}).items()]
-    return _C.Options(items, resolve=False)
+    return Model(_C.Model(os.fspath(path), where, parse_options(options, resolve=False), trust_kernels))
 
 
 def keys_of(node_type: Any, context: Any, count: int) -> list[str | int] | None:

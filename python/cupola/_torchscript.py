@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from cupola import _C
-from cupola._load import unresolved_options
+from cupola._options import parse_options
 
 
 def lower_torchscript(
@@ -24,6 +24,6 @@ def lower_torchscript(
             f"not a {type(module).__name__}"
         )
     lowered: torch.jit.ScriptModule = torch.jit._recursive.wrap_cpp_module(
-        _C.lower_torchscript(module._c, unresolved_options(options))
+        _C.lower_torchscript(module._c, parse_options(options, resolve=False))
     )
     return lowered

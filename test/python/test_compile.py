@@ -76,11 +76,26 @@ def test_inductors_modes_are_accepted(mode):
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"options": {"autotun": False}}, "autotune"), ({"options": {"autotune": 2}}, "True"), ({"mode": "fast"}, "fast")],
+    [
+        ({"options": {"autotun": False}}, "did you mean 'autotune'"),
+        ({"options": {"triton.cudagraph": True}}, "did you mean 'triton.cudagraphs'"),
+        ({"options": {"autotune": 2}}, "True"),
+        ({"mode": "fast"}, "fast"),
+    ],
 )
 def test_bad_options_are_named(settings, message):
     with pytest.raises(BackendCompilerFailed, match=message):
         compiled(lambda x: x + 1, **settings)(torch.randn(3))
+
+
+def test_inductors_options_are_mapped_or_ignored_with_one_warning(monkeypatch):
+    monkeypatch.setattr(cupola._options, "_already_ignored", set())
+    options = {"max_autotune": 1, "autotune": "Off", "triton.cudagraphs": True, "epilogue-fusion": False}
+    with pytest.warns(UserWarning, match="only Inductor has: triton.cudagraphs, epilogue-fusion") as caught:
+        parsed = [dict(cupola._options.parse_options(options).items()) for _ in range(2)]
+    assert len(caught) == 1
+    assert (parsed[1]["mode"], parsed[1]["autotune"]) == ("max-autotune", False)
+    check(lambda x: x + 1, (torch.randn(3),), options=options)
 
 
 def test_a_failure_names_the_op(monkeypatch):
