@@ -6,6 +6,7 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS python/cupola/_ve
 
 option(CUPOLA_PYTHON "Build the extension module cupola._C" ON)
 option(CUPOLA_TESTS "Build the tests" ON)
+option(CUPOLA_OPTIMIZE "Optimise Cupola's own code" ON)
 set(CUPOLA_PACKAGE_DIR ${PROJECT_SOURCE_DIR}/python/cupola CACHE PATH "Where libcupola and cupola._C are written")
 
 include(cmake/Toolchain.cmake)
@@ -24,6 +25,9 @@ target_include_directories(cupola_settings INTERFACE ${PROJECT_SOURCE_DIR} ${PRO
 # The folders that use no torch header still take fmt from torch's.
 target_include_directories(cupola_settings SYSTEM INTERFACE ${TORCH_ROOT}/include)
 target_compile_options(cupola_settings INTERFACE -Wall -Wextra -Wno-missing-field-initializers)
+if(NOT CUPOLA_OPTIMIZE)
+  target_compile_options(cupola_settings INTERFACE -O0)  # It comes after each target's own level.
+endif()
 
 # Only what runs on every call, or in the compiler's inner loops, repays -O2's build time.
 # Further arguments are subfolders that are built apart.

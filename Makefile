@@ -13,7 +13,7 @@ UNITS = $(filter-out test/host_cuda/prelude/% $(GROUPED),$(filter %.cpp,$(SOURCE
 GROUPS = $(shell find build/CMakeFiles -path '*/Unity/*.cxx')
 GROUPED = $(patsubst $(CURDIR)/%,%,$(shell cut -s -d '"' -f 2 $(GROUPS) /dev/null))
 
-.PHONY: demo test fuzz test-vllm test-vllm-engine vllm-environment build develop environment lint lint-tools format tidy clean
+.PHONY: demo test sanitize sanitize-address sanitize-thread sanitize-cuda fuzz test-vllm test-vllm-engine vllm-environment build develop environment lint lint-tools format tidy clean
 
 demo: build develop
 	$(RUN) examples/demo.py
@@ -22,6 +22,28 @@ test: build develop
 	@$(PROVIDE) pytest xdist=pytest-xdist numpy expecttest --optional 'transformers=transformers==5.17.*' torchao
 	ctest --test-dir build --output-on-failure
 	$(RUN) -m pytest -q -n $(JOBS) --maxprocesses 4 $(PYTEST_ARGS)
+
+sanitize: sanitize-address sanitize-thread
+
+SANITIZE_address := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
+SANITIZE_thread := -fsanitize=thread
+
+sanitize-address sanitize-thread: sanitize-%: | environment
+	cmake -S . -B build/$@ -G Ninja -DPython_EXECUTABLE=$(CURDIR)/$(PYTHON) -DCUPOLA_PYTHON=OFF -DCUPOLA_TORCHSCRIPT=OFF \
+	  -DCUPOLA_OPTIMIZE=OFF -DCMAKE_CXX_FLAGS='-g1 $(SANITIZE_$*)'
+	cmake --build build/$@ -j $(JOBS) --target compiler_test runtime_test
+	UBSAN_OPTIONS=print_stacktrace=1 OMP_NUM_THREADS=1 ctest --test-dir build/$@ --output-on-failure
+
+COMPUTE_SANITIZER ?= compute-sanitizer
+CUDA_TESTS ?= test/kernels test/backend test/python -k '(cuda or gpu or stream) and not (cuda_graphs or memory or timing)'
+# Without torch's caching allocator each tensor has bounds of its own. Some tests cannot do without it.
+sanitize-cuda: build develop
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("$@ needs a GPU")'
+	for tool in memcheck racecheck; do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 PYTHONPATH=$(CURDIR)/python \
+	  $(COMPUTE_SANITIZER) --tool $$tool --error-exitcode 1 --report-api-errors no --kernel-name kns=fused \
+	    $(PYTHON) -m pytest -q $(CUDA_TESTS) $(PYTEST_ARGS) || exit; \
+	done
 
 VLLM := 0.20.2
 VLLM_PYTHON := .venv-vllm/bin/python
