@@ -74,9 +74,8 @@ std::string save_reproducer(const std::string& script) {
     std::map<uint64_t, std::string> path_by_checksum;
   };
   static auto* const written = new Written;
-  const std::string chosen = environment("TMPDIR");
   std::error_code ignored;
-  const fs::path folder = fs::absolute(chosen.empty() ? "/tmp" : chosen, ignored);
+  const fs::path folder = temporary_folder();
 
   // A server that fails on every request must not fill the disk.
   const std::lock_guard lock(written->mutex);

@@ -116,9 +116,13 @@ uint64_t checksum(std::string_view bytes) {
   return hash;
 }
 
-ScratchFolder::ScratchFolder() {
+fs::path temporary_folder() {
   const fs::path chosen = path_in_environment("TMPDIR");
-  const fs::path parent = chosen.empty() ? "/tmp" : chosen;
+  return chosen.empty() ? "/tmp" : chosen;
+}
+
+ScratchFolder::ScratchFolder() {
+  const fs::path parent = temporary_folder();
   std::string name = parent / "cupola-XXXXXX";
   if (!mkdtemp(name.data())) {
     const std::string reason = system_reason();

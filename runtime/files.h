@@ -49,6 +49,9 @@ bool write_file(const std::filesystem::path& path, std::string_view bytes);
 // Finds damage, and is the same in every process and release.
 uint64_t checksum(std::string_view bytes);
 
+// $TMPDIR, or else /tmp.
+std::filesystem::path temporary_folder();
+
 // A new private folder under $TMPDIR, which is removed with all that it holds.
 class ScratchFolder {
  public:

@@ -1,6 +1,7 @@
 #include "runtime/kernel_cache.h"
 
 #include <map>
+#include <set>
 
 #include "ir/error.h"
 #include "runtime/cache_mirror.h"
@@ -100,10 +101,11 @@ void offer_binary(const Target& target, std::string text, std::string binary) {
 }
 
 void load_kernels(std::span<KernelRequest> requests) {
-  std::vector<Key> keys;
+  std::set<Key> distinct;  // A deep model asks for each text many times.
+  std::vector<const Key*> keys;
   std::map<Key, Missing> missing;
   for (const KernelRequest& request : requests) {
-    const Key& key = keys.emplace_back(request.device, request.source.text());
+    const Key& key = *keys.emplace_back(&*distinct.emplace(request.device, request.source.text()).first);
     const std::lock_guard lock(loaded().mutex);
     if (!loaded().functions.contains(key)) missing.emplace(key, Missing{request.device.get(), &request.source});
   }
@@ -127,7 +129,7 @@ void load_kernels(std::span<KernelRequest> requests) {
   }
 
   const std::lock_guard lock(loaded().mutex);
-  for (size_t i = 0; i < requests.size(); ++i) requests[i].functions = loaded().functions.at(keys[i]);
+  for (size_t i = 0; i < requests.size(); ++i) requests[i].functions = loaded().functions.at(*keys[i]);
 }
 
 }  // namespace cupola

@@ -1,11 +1,10 @@
 #include "runtime/log.h"
 
-#include <algorithm>
 #include <atomic>
-#include <cctype>
 #include <cstdio>
 
 #include "runtime/files.h"
+#include "runtime/spelling.h"
 
 namespace cupola {
 namespace {
@@ -17,12 +16,11 @@ void print_line(const std::string& message) { std::fputs(("cupola: " + message +
 }  // namespace
 
 LogLevel wanted_log_level() {
-  std::string word = environment("CUPOLA_LOG");
-  std::ranges::transform(word, word.begin(), [](unsigned char c) { return std::tolower(c); });
-  if (word.empty() || word == "0" || word == "off") return LogLevel::Off;
+  const std::string word = plain_spelling(environment("CUPOLA_LOG"));
+  if (word.empty() || flag_from(word) == false) return LogLevel::Off;
   if (word == "2" || word == "debug") return LogLevel::Debug;
   static std::atomic_flag reported;
-  if (word != "1" && word != "info" && !reported.test_and_set()) {
+  if (!flag_from(word) && word != "info" && !reported.test_and_set()) {
     print_line(fmt::format("CUPOLA_LOG is '{}', but must be off, info or debug; taking it for info", word));
   }
   return LogLevel::Info;

@@ -12,6 +12,7 @@
 
 #include "runtime/files.h"
 #include "runtime/log.h"
+#include "runtime/spelling.h"
 
 namespace cupola {
 namespace {
@@ -34,7 +35,7 @@ bool has_audience() {
   if (isatty(STDERR_FILENO) == 0 || environment("TERM") == "dumb") return false;
   const pid_t foreground = tcgetpgrp(STDERR_FILENO);
   const bool in_background = foreground > 0 && foreground != getpgrp();
-  return !in_background && environment("CUPOLA_PROGRESS") != "0" && wanted_log_level() == LogLevel::Off;
+  return !in_background && flag_from(environment("CUPOLA_PROGRESS")) != false && wanted_log_level() == LogLevel::Off;
 }
 
 // The cursor is left at the start of the line, so that what others print begins there.

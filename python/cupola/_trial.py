@@ -15,8 +15,9 @@ from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
-from cupola._backend import parse_options, run_aot_autograd, without_donation
+from cupola._backend import run_aot_autograd, without_donation
 from cupola._compiled import CompiledGraph
+from cupola._options import parse_options
 from cupola._report import GraphBreak
 from cupola._reproducer import reproducible
 from cupola._sources import innermost_line

@@ -26,7 +26,7 @@ def test_out_of_memory_is_eagers_error_and_the_next_call_works(device):
     with pytest.raises(RuntimeError, match="memory") as eagers:
         outer(huge)
     for _ in range(2):
-        with pytest.raises(eagers.type, match="can't allocate memory|CUDA out of memory"):
+        with pytest.raises(eagers.type, match=r"can't allocate memory|CUDA out of memory"):
             run(huge)
         torch.testing.assert_close(run(small), outer(small))
 
@@ -110,8 +110,9 @@ def test_ctrl_c_stops_a_compile_and_the_next_call_works(ctrl_c):
     assert not list(ctrl_c.parent.glob("*.survived"))
 
 
-def test_threads_share_a_function_from_its_first_call(device):
+def test_threads_share_a_function_and_compile_its_kernels_together(device):
     run, start = compiled(normalise, dynamic=True), threading.Barrier(4)
+    run(torch.randn(50, 16, device=device, requires_grad=True))  # Torch refuses calls while another thread traces.
 
     def work(thread):
         start.wait()
