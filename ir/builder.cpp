@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "ir/error.h"
+#include "ir/index_size.h"
 
 namespace cupola {
 namespace {
@@ -249,8 +250,10 @@ Value Builder::reindex(Value x, Shape sizes, std::vector<Index> coordinates, std
       composed.reserve(inner.coordinates.size());
       for (const Index& coordinate : inner.coordinates)
         composed.push_back(substitute(coordinate, Role::Axis, coordinates));
-      coordinates = std::move(composed);
-      x = {this, inner.operands[0]};
+      if (size_of_coordinates(composed) <= kLargestCoordinates) {
+        coordinates = std::move(composed);
+        x = {this, inner.operands[0]};
+      }
     }
   }
   if (indices.empty() && sizes == x.node().type.sizes && coordinates == axis_variables(sizes)) return x;

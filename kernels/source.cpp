@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "ir/deep_stack.h"
 #include "kernels/cpu/print.h"
 #include "kernels/cuda/print.h"
 
@@ -16,7 +17,9 @@ uint64_t divisor_word(int64_t divisor) {
 }
 
 KernelSource print_kernel(const Kernel& kernel, const Schedule& schedule, const Target& target) {
-  return target.is_cuda ? print_cuda_kernel(kernel, schedule, target) : print_cpu_kernel(kernel, schedule, target);
+  KernelSource source;
+  with_deep_stack([&] { source = (target.is_cuda ? print_cuda_kernel : print_cpu_kernel)(kernel, schedule, target); });
+  return source;
 }
 
 std::vector<std::string> compiler_flags(const Target& target) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/deep_stack.h"
 #include "scheduler/fusion.h"
 
 namespace cupola {
@@ -152,7 +153,8 @@ class Planner {
 Plan make_plan(Graph graph) {
   Plan plan{std::move(graph)};
   Storage storage = choose_storage(plan.graph);
-  Fused fused = fuse(plan.graph, storage);
+  Fused fused;
+  with_deep_stack([&] { fused = fuse(plan.graph, storage); });
   Planner(plan, storage).lay_out(std::move(fused.tasks));
   plan.slot_of = std::move(storage.slot_of);
   plan.refusals = std::move(fused.refusals);

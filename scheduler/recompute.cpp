@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "ir/index_size.h"
+
 namespace cupola {
 namespace {
 
@@ -33,6 +35,12 @@ struct Expense {
   bool reads_reduction = false;
 };
 
+// The most involved coordinates at which a value reads a stored one, in terms of its own axes.
+struct Reach {
+  std::vector<Index> coordinates;
+  int size = 0;  // Zero where it reads the same element.
+};
+
 // How often a value would be computed if it were never stored.
 struct Demand {
   double paths = 0;
@@ -46,7 +54,12 @@ struct Demand {
 class Analysis {
  public:
   Analysis(const Graph& graph, const Users& users)
-      : graph_(graph), users_(users), head_(graph.size()), demand_(graph.size()), expense_(graph.size()) {
+      : graph_(graph),
+        users_(users),
+        head_(graph.size()),
+        demand_(graph.size()),
+        expense_(graph.size()),
+        reach_(graph.size()) {
     for (const Node& node : graph.nodes) {
       double count = 1;
       for (const Index& size : node.type.sizes) count *= static_cast<double>(size.evaluate(graph.hints));
@@ -71,7 +84,9 @@ class Analysis {
         for (const NodeId operand : node.operands) {
           if (head_[operand] != head_[id] && counted.emplace(head_[id], operand).second) add_operand(id, operand);
         }
-        stored[id] = head_[id] == id && should_store(id);
+        Reach reach = reach_of(node);
+        stored[id] = head_[id] == id && (reach.size > kLargestCoordinates || should_store(id));
+        if (!stored[id]) reach_[id] = std::move(reach);
       }
       const bool reduces = node.kind == NodeKind::Reduce || node.kind == NodeKind::Matmul;
       if (node.in_memory() || stored[id]) expense_[id] = {0, 1, bytes_of(id), reduces};
@@ -124,6 +139,20 @@ class Analysis {
       demand.only_in_weights = false;
       demand.tokens += static_cast<double>(graph_[id].type.sizes[1].evaluate(graph_.hints));
     }
+  }
+
+  Reach reach_of(const Node& node) const {
+    Reach largest;
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      Reach reach = reach_[node.operands[i]];
+      if (node.kind == NodeKind::Reindex && i == 0) {
+        for (Index& coordinate : reach.coordinates) coordinate = substitute(coordinate, Role::Axis, node.coordinates);
+        if (reach.size == 0) reach.coordinates = node.coordinates;
+        reach.size = size_of_coordinates(reach.coordinates);
+      }
+      if (reach.size > largest.size) largest = std::move(reach);
+    }
+    return largest;
   }
 
   static void add_own_expense(const Node& node, Expense& expense) {
@@ -180,6 +209,7 @@ class Analysis {
   std::vector<NodeId> head_;
   std::vector<Demand> demand_;
   std::vector<Expense> expense_;
+  std::vector<Reach> reach_;
 };
 
 }  // namespace

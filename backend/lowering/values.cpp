@@ -8,30 +8,6 @@
 #include "ir/strides.h"
 
 namespace cupola::lowering {
-namespace {
-
-NodeId owner_of(const Graph& graph, NodeId id) {
-  while (graph[id].kind == NodeKind::View || (graph[id].kind == NodeKind::Result && graph[id].operands.size() > 1)) {
-    id = graph[id].operands.back();
-  }
-  return id;
-}
-
-// Marks the tensors in the memory of `owner`, and the values that may be computed from them in a reader's kernel.
-std::vector<bool> reading(const Graph& graph, NodeId owner) {
-  std::vector<bool> reads(graph.size());
-  for (NodeId id = owner; id < graph.size(); ++id) {
-    const Node& node = graph[id];
-    if (node.in_memory()) {
-      reads[id] = owner_of(graph, id) == owner;
-    } else if (node.kind != NodeKind::Reduce) {
-      reads[id] = std::ranges::any_of(node.operands, [&](NodeId operand) -> bool { return reads[operand]; });
-    }
-  }
-  return reads;
-}
-
-}  // namespace
 
 bool stays_within(const Shape& sizes, const Shape& strides, const Index& offset, const Index& count, Sizes hints) {
   if (product(sizes).evaluate(hints) == 0) return true;
@@ -55,23 +31,24 @@ void ValueMap::set_in_memory(int id, Value memory) {
 
 void ValueMap::set_computed(int id, Value value, std::function<Value()> make_tensor) {
   entries_.at(id) = {.base = id, .value = value, .make_tensor = std::move(make_tensor)};
+  dependents_.add(id, value.id());
 }
 
-void ValueMap::set_view(int id, int viewed) { entries_.at(id) = {.base = entry(viewed).base}; }
+void ValueMap::set_view(int id, int viewed) {
+  const int base = entry(viewed).base;
+  entries_.at(id) = {.base = base};
+  entries_[base].views.push_back(id);
+}
 
 void ValueMap::before_overwriting(NodeId tensor) {
-  const std::vector<bool> reads = reading(builder_.graph(), owner_of(builder_.graph(), tensor));
-  const auto is_affected = [&](Value value) { return value && value.id() < std::ssize(reads) && reads[value.id()]; };
-  std::vector<bool> moved(entries_.size());
-  for (int id = 0; id < std::ssize(entries_); ++id) {
+  for (const int id : dependents_.take(builder_.graph(), tensor)) {
     Entry& found = entries_[id];
-    if (found.base != id || found.in_memory || !(is_affected(found.value) || is_affected(found.tensor))) continue;
+    if (found.base != id || found.in_memory) continue;
     found.value = this->tensor(id);  // If nothing reads it after all, it is dropped with the dead nodes.
-    found.in_memory = moved[id] = true;
-  }
-  for (int id = 0; id < std::ssize(entries_); ++id) {
-    Entry& found = entries_[id];
-    if (found.base >= 0 && found.base != id && moved[found.base]) found.value = {};
+    found.in_memory = true;
+    for (const int view : found.views) {
+      if (entries_[view].base == id) entries_[view].value = {};
+    }
   }
 }
 
@@ -114,6 +91,7 @@ Value ValueMap::tensor(int id) {
     found.tensor = builder_.view(tensor(found.base), type.sizes, type.strides, offset);
   } else {
     found.tensor = found.make_tensor ? found.make_tensor() : builder_.materialize(found.value, type);
+    dependents_.add(id, found.tensor.id());
   }
   return found.tensor;
 }

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "backend/lowering/dependents.h"
 #include "ir/builder.h"
 #include "ir/trace.h"
 
@@ -48,6 +49,7 @@ class ValueMap {
     Value value;
     Value tensor;
     std::function<Value()> make_tensor;
+    std::vector<int> views;
   };
 
   Entry& entry(int id);
@@ -58,6 +60,7 @@ class ValueMap {
   Builder& builder_;
   std::vector<Entry> entries_;
   std::vector<Value> seeds_;
+  Dependents dependents_;
 };
 
 // Whether a layout reaches only addresses in [0, count), judged at `hints`.

@@ -1,11 +1,13 @@
 #include "scheduler/plan.h"
 
 #include <gtest/gtest.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <set>
 
 #include "ir/builder.h"
+#include "kernels/source.h"
 #include "scheduler/schedule.h"
 
 namespace cupola {
@@ -45,6 +47,53 @@ TEST_F(PlanTest, SoftmaxIsOneKernelThatStoresOnlyItsResult) {
   ASSERT_EQ(made.kernels.size(), 1);
   EXPECT_EQ(made.kernels[0].stores.size(), 1);
   EXPECT_EQ(stages_of(made.kernels[0]).passes.size(), 3);
+}
+
+size_t longest_text(const Plan& plan, const Target& target) {
+  size_t longest = 0;
+  for (const Kernel& kernel : plan.kernels) {
+    const Situation situation{plan.graph.hints, std::vector<bool>(kernel.buffers.size(), true)};
+    const Schedule schedule = schedules_for(kernel, target, situation).front();
+    longest = std::max(longest, print_kernel(kernel, schedule, target).body.size());
+  }
+  return longest;
+}
+
+TEST_F(PlanTest, CutsChainsThatWouldDoubleAtEachStep) {
+  const auto shuffled = [&](Value x, int step) {
+    return builder.permute(builder.reshape(x, step % 2 == 0 ? Shape{6, 35} : Shape{10, 21}), {1, 0});
+  };
+  Value views = input({210});
+  Value values = views;
+  Value diamonds = input({16, 16});
+  for (int step = 0; step < 24; ++step) {
+    views = shuffled(views, step);
+    values = shuffled(values, step) * 2;
+    diamonds = builder.permute(diamonds, {1, 0}) + builder.slice(builder.concat({diamonds, diamonds}, 1), 1, 1, 16);
+  }
+  EXPECT_LT(longest_text(plan({views, values, diamonds}), Target::cuda(90)), 100'000);
+}
+
+TEST_F(PlanTest, PlansAndPrintsADeepGraphOnASmallStack) {
+  Value x = input({8, 64});
+  for (int step = 0; step < 1000; ++step) x = step % 500 == 499 ? softmax(x) : apply(Op::Exp, x) * 0.25;
+  size_t printed = 0;
+  std::function<void()> work = [&] {
+    const Plan made = plan({x});
+    printed = std::min(longest_text(made, Target::cuda(90)), longest_text(made, Target::cpu(32)));
+  };
+  const auto run = [](void* function) -> void* {
+    (*static_cast<std::function<void()>*>(function))();
+    return nullptr;
+  };
+  pthread_attr_t small;
+  pthread_attr_init(&small);
+  pthread_attr_setstacksize(&small, std::max<size_t>(64 << 10, PTHREAD_STACK_MIN));
+  pthread_t thread = {};
+  ASSERT_EQ(pthread_create(&thread, &small, run, &work), 0);
+  pthread_join(thread, nullptr);
+  pthread_attr_destroy(&small);
+  EXPECT_GT(printed, 10'000);
 }
 
 TEST_F(PlanTest, FusesAcrossAReshape) {
