@@ -69,14 +69,17 @@ bool set_flag(Options& options, const OptionValue& value) {
   return flag.has_value();
 }
 
-OptionValue get_deterministic(const Options& options) {
-  return options.deterministic ? OptionValue(*options.deterministic) : OptionValue();
+template <std::optional<bool> Options::*Member>
+OptionValue get_flag_or_none(const Options& options) {
+  const std::optional<bool>& flag = options.*Member;
+  return flag ? OptionValue(*flag) : OptionValue();
 }
 
-bool set_deterministic(Options& options, const OptionValue& value) {
+template <std::optional<bool> Options::*Member>
+bool set_flag_or_none(Options& options, const OptionValue& value) {
   const std::optional<bool> flag = flag_in(value);
   if (!flag && !is_none(value)) return false;
-  options.deterministic = flag;
+  options.*Member = flag;
   return true;
 }
 
@@ -87,7 +90,7 @@ bool ask_for_max_autotune(Options& options, const OptionValue& value) {
   return flag.has_value();
 }
 
-constexpr std::array<Option, 8> kOptions = {{
+constexpr std::array<Option, 10> kOptions = {{
     {{"mode", R"("default", "lite", "reduce-overhead", "max-autotune" or "max-autotune-no-cudagraphs")",
       "Inductor's names. The first three time a few variants of long kernels, the others every variant. None captures "
       "CUDA graphs for you"},
@@ -99,13 +102,23 @@ constexpr std::array<Option, 8> kOptions = {{
     {{"deterministic", "None, True or False",
       "Orders float scatter-adds, and times no reduction. None follows torch.use_deterministic_algorithms as it stands "
       "when the forward graph compiles"},
-     get_deterministic,
-     set_deterministic},
+     get_flag_or_none<&Options::deterministic>,
+     set_flag_or_none<&Options::deterministic>},
     {{"batch_invariant", "True or False",
       "Keeps a quantised matmul in Cupola's kernel at every number of rows, so that a row's bits never depend on the "
       "batch"},
      get_flag<&Options::batch_invariant>,
      set_flag<&Options::batch_invariant>},
+    {{"fuse_attention", "None, True or False",
+      "Under torch.compile, turns attention that is written out by hand into torch's fused attention. None is True in "
+      "the max-autotune modes"},
+     get_flag_or_none<&Options::fuse_attention>,
+     set_flag_or_none<&Options::fuse_attention>},
+    {{"move_bias", "None, True or False",
+      "Under torch.compile, adds a matmul's bias in the next kernel if one reads the result anyway, and else in the "
+      "matmul. None is True in the max-autotune modes"},
+     get_flag_or_none<&Options::move_bias>,
+     set_flag_or_none<&Options::move_bias>},
     {{"max_autotune", "True or False"}, nullptr, ask_for_max_autotune},
     {{"max_autotune_pointwise", "True or False"}, nullptr, ask_for_max_autotune},
     {{"max_autotune_gemm", "True or False"}, nullptr, ask_for_max_autotune},

@@ -59,7 +59,8 @@ IS(&Model::device, c10::Device (Model::*)() const);
 IS(&Model::argument_names, const vector<string>& (Model::*)() const);
 LoadOptions loading{.device = c10::kCPU, .options = Options(), .trust_kernels = true};
 
-Options options{.mode = Mode::MaxAutotune, .autotune = false, .deterministic = std::nullopt, .batch_invariant = true};
+Options options{.mode = Mode::MaxAutotune, .autotune = false, .deterministic = std::nullopt, .batch_invariant = true,
+                .fuse_attention = std::nullopt, .move_bias = false};
 static_assert(Options().mode == Mode::Default);
 IS(&Options::set, void (Options::*)(std::string_view, const OptionValue&));
 IS(&Options::items, vector<std::pair<string, OptionValue>> (Options::*)() const);

@@ -21,6 +21,8 @@ struct Options {
   bool autotune = true;
   std::optional<bool> deterministic;
   bool batch_invariant = false;
+  std::optional<bool> fuse_attention;
+  std::optional<bool> move_bias;
 
   // Throws std::invalid_argument, which names the choices, for an unknown name or a value that does not fit.
   void set(std::string_view name, const OptionValue& value);

@@ -13,10 +13,11 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from cupola import _C, _build
+from cupola._attention import fuse_attention
 from cupola._compiled import CompiledGraph
 from cupola._decompositions import decomposition_table
 from cupola._logging import logger
-from cupola._options import parse_options
+from cupola._options import parse_options, wants_rewrite
 from cupola._partition import partition
 from cupola._quant import unpack_options
 from cupola._reproducer import reproducible
@@ -62,6 +63,7 @@ def compile_graph(
         compiled = run_aot_autograd(
             graph,
             example_inputs,
+            settings,
             SerializableAOTDispatchCompiler(CompiledGraph, compile_forward),
             SerializableAOTDispatchCompiler(CompiledGraph, without_donation(compile_backward)),
             **aot_options,
@@ -74,11 +76,14 @@ def compile_graph(
 def run_aot_autograd(
     graph: GraphModule,
     example_inputs: Sequence[Any],
+    settings: _C.Options,
     forward: Callable[..., Any],
     backward: Callable[..., Any],
     **aot_options: Any,
 ) -> Callable[..., Any]:
     unpack_options(graph)
+    if wants_rewrite(settings, "fuse_attention"):
+        fuse_attention(graph)
     training = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in example_inputs)
     compiler = aot_autograd(
         fw_compiler=forward,

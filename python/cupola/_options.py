@@ -21,6 +21,12 @@ def parse_options(options: Mapping[str, Any] | None, *, resolve: bool = True) ->
     return parsed
 
 
+def wants_rewrite(settings: _C.Options, name: str) -> bool:
+    """The rewrites that change rounding follow the mode, unless they are set."""
+    values = dict(settings.items())
+    return values["mode"] == "max-autotune" if values[name] is None else bool(values[name])
+
+
 def _ignore_inductors(names: list[str]) -> None:
     from torch._inductor import list_options
 

@@ -12,10 +12,12 @@ from torch.fx.node import _side_effectful_functions, map_aggregate
 from torch.utils import _pytree as pytree
 
 from cupola import _host, _quant
+from cupola._bias import move_biases
 from cupola._C import Index, Kind, Options, Reference, Trace
 from cupola._compiled import CompiledGraph, Traced
 from cupola._host import HostCall, Slot, Subgraph
 from cupola._in_place import write_in_place
+from cupola._options import wants_rewrite
 from cupola._symbols import Symbols
 
 CPU = torch.device("cpu")
@@ -34,6 +36,8 @@ UNKNOWN = object()
 
 def translate(module: GraphModule, options: Options, *, keep_nodes: bool = False) -> CompiledGraph:
     _quant.inline_regions(module)
+    if wants_rewrite(options, "move_bias"):
+        move_biases(module.graph)
     write_in_place(module.graph)
     return Translator(module, options, keep_nodes=keep_nodes).run()
 

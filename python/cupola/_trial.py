@@ -62,7 +62,7 @@ class Trial:
         number = len(self.forwards) + 1
         forward, backward = (functools.partial(self._compile, into, number) for into in (self.forwards, self.backwards))
         with reproducible(graph, example_inputs, self._settings):
-            return run_aot_autograd(graph, example_inputs, forward, without_donation(backward))
+            return run_aot_autograd(graph, example_inputs, self._settings, forward, without_donation(backward))
 
     def _compile(self, into: dict[int, CompiledGraph], number: int, module: GraphModule, _inputs: Sequence[Any]) -> Any:
         compiled = translate(module, self._settings, keep_nodes=True)
