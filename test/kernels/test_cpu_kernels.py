@@ -37,6 +37,30 @@ def test_the_number_of_threads_changes_no_bit(set_threads):
     assert_same_bits(*outcomes)
 
 
+LIBRARY_FUNCTIONS = (
+    "exp expm1 exp2 log log2 log10 log1p tanh erf erfc sin cos tan asin acos atan sinh cosh asinh acosh atanh lgamma"
+)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_library_functions_are_exact_whatever_the_other_lanes_hold(dtype):
+    def program(x, y):
+        pairs = [torch.pow(x, y), torch.atan2(x, y), torch.hypot(x, y)]
+        return [getattr(torch, name)(x) for name in LIBRARY_FUNCTIONS.split()] + pairs
+
+    extremes = torch.tensor([0, 1, 88.7, 89.2, 1e-40, 1e19, 1e30, torch.inf, torch.nan])
+    x = torch.cat([torch.logspace(-3, 3, 190), extremes])
+    x = torch.cat([x, -x]).to(dtype)
+    y, order = x.flip(0).round(), torch.randperm(len(x))
+    run = compiled(program)
+    results = run(x, y)
+    # A strided tensor takes eager past its own vector code, which overflows early.
+    exact = program(*(z.double().repeat_interleave(2)[::2] for z in (x, y)))
+    tolerance = {"rtol": 4 * torch.finfo(dtype).eps, "atol": torch.finfo(dtype).tiny, "equal_nan": True}
+    torch.testing.assert_close(results, [z.to(dtype) for z in exact], **tolerance)
+    torch.testing.assert_close(run(x[order], y[order]), [z[order] for z in results], rtol=0, atol=0, equal_nan=True)
+
+
 def test_long_sums_stay_accurate():
     x = torch.full((1 << 25,), 0.1)
     whole, columns = compiled(lambda x: (x.sum(), x.view(-1, 16).sum(0)))(x)

@@ -1,24 +1,5 @@
 // Transcendental functions. The common ones are polynomials in f32, within 2 units in the last place.
-// The rest, and all in f64, call libm for each lane.
-
-//: LIBM
-#define LIBM(name)                                                                                      \
-  template <class T, int N>                                                                             \
-  Vec<T, N> name(Vec<T, N> x) {                                                                         \
-    for (int lane = 0; lane < N; ++lane)                                                                \
-      set(x, lane, kSame<T, f32> ? __builtin_##name##f(get(x, lane)) : __builtin_##name(get(x, lane))); \
-    return x;                                                                                           \
-  }
-//: LIBM_BINARY
-#define LIBM_BINARY(name)                                                               \
-  template <class T, int N>                                                             \
-  Vec<T, N> name(Vec<T, N> x, Vec<T, N> y) {                                            \
-    for (int lane = 0; lane < N; ++lane) {                                              \
-      const T a = get(x, lane), b = get(y, lane);                                       \
-      set(x, lane, kSame<T, f32> ? __builtin_##name##f(a, b) : __builtin_##name(a, b)); \
-    }                                                                                   \
-    return x;                                                                           \
-  }
+// The rest, and all in f64, come from library.h.
 
 //: mad polynomial
 // These work on raw f32 vectors. A fused multiply-add is used only where the hardware has one.
@@ -73,7 +54,7 @@ INLINE F reduced_expm1(F x, F& n) {
 }
 
 //: exp
-LIBM(exp)
+LIBRARY(exp, u10, kNoLimit)
 template <int N>
 INLINE Vec<f32, N> exp(Vec<f32, N> x) {
   Raw<f32, N> n;
@@ -82,7 +63,7 @@ INLINE Vec<f32, N> exp(Vec<f32, N> x) {
 }
 
 //: expm1
-LIBM(expm1)
+LIBRARY(expm1, u10, kNoLimit)
 template <int N>
 INLINE Vec<f32, N> expm1(Vec<f32, N> x) {
   using F = Raw<f32, N>;
@@ -93,7 +74,7 @@ INLINE Vec<f32, N> expm1(Vec<f32, N> x) {
 }
 
 //: exp2
-LIBM(exp2)
+LIBRARY(exp2, u10, kNoLimit)
 template <int N>
 INLINE Vec<f32, N> exp2(Vec<f32, N> x) {
   const auto t = clamped(x.v, -152, 129), n = (t + kRounder) - kRounder;
@@ -136,7 +117,7 @@ INLINE F finished_log(F x, F y) {
 }
 
 //: log
-LIBM(log)
+LIBRARY(log, u10, kNoLimit)
 template <int N>
 INLINE Vec<f32, N> log(Vec<f32, N> x) {
   using F = Raw<f32, N>;
@@ -146,7 +127,7 @@ INLINE Vec<f32, N> log(Vec<f32, N> x) {
 }
 
 //: log2
-LIBM(log2)
+LIBRARY(log2, u10, kNoLimit)
 template <int N>
 INLINE Vec<f32, N> log2(Vec<f32, N> x) {
   using F = Raw<f32, N>;
@@ -156,7 +137,7 @@ INLINE Vec<f32, N> log2(Vec<f32, N> x) {
 }
 
 //: log1p
-LIBM(log1p)
+LIBRARY(log1p, u10, kNoLimit)
 template <int N>
 INLINE Vec<f32, N> log1p(Vec<f32, N> x) {
   using F = Raw<f32, N>;
@@ -168,7 +149,7 @@ INLINE Vec<f32, N> log1p(Vec<f32, N> x) {
 }
 
 //: tanh
-LIBM(tanh)
+LIBRARY(tanh, u10, kNoLimit)
 template <int N>
 INLINE Vec<f32, N> tanh(Vec<f32, N> x) {
   using F = Raw<f32, N>;
@@ -190,7 +171,7 @@ INLINE Vec<f32, N> fast_tanh(Vec<f32, N> x) {
 }
 
 //: erf
-LIBM(erf)
+LIBRARY(erf, u10, kNoLimit)
 template <int N>
 INLINE Vec<f32, N> erf(Vec<f32, N> x) {
   using F = Raw<f32, N>;
@@ -203,8 +184,8 @@ INLINE Vec<f32, N> erf(Vec<f32, N> x) {
 }
 
 //: sin cos
-LIBM(sin)
-LIBM(cos)
+LIBRARY(sin, u10, kSmallAngle<T>)
+LIBRARY(cos, u10, kSmallAngle<T>)
 // sin(x + QUARTERS * pi / 2). The angle is reduced in f64, which is exact enough below 2^20.
 template <int QUARTERS, int N>
 INLINE Vec<f32, N> turned_sine(Vec<f32, N> x) {
@@ -230,36 +211,3 @@ template <int N>
 INLINE Vec<f32, N> cos(Vec<f32, N> x) {
   return turned_sine<1>(x);
 }
-
-//: log10
-LIBM(log10)
-//: tan
-LIBM(tan)
-//: asin
-LIBM(asin)
-//: acos
-LIBM(acos)
-//: atan
-LIBM(atan)
-//: sinh
-LIBM(sinh)
-//: cosh
-LIBM(cosh)
-//: asinh
-LIBM(asinh)
-//: acosh
-LIBM(acosh)
-//: atanh
-LIBM(atanh)
-//: erfc
-LIBM(erfc)
-//: lgamma
-LIBM(lgamma)
-//: atan2
-LIBM_BINARY(atan2)
-//: hypot
-LIBM_BINARY(hypot)
-//: nextafter
-LIBM_BINARY(nextafter)
-//: pow
-LIBM_BINARY(pow)

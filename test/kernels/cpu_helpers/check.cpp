@@ -13,6 +13,7 @@ using idx = long long;
 #include "kernels/cpu/helpers/lanes.h"
 #include "kernels/cpu/helpers/casts.h"
 #include "kernels/cpu/helpers/arithmetic.h"
+#include "kernels/cpu/helpers/library.h"
 #include "kernels/cpu/helpers/math.h"
 #include "kernels/cpu/helpers/random.h"
 #include "kernels/scalars.h"
