@@ -4,6 +4,7 @@ It rewrites Dynamo's graph, before autograd, so that the backward pass is fused 
 """
 
 import operator
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -164,7 +165,7 @@ def writes_meanwhile(attention: Attention) -> bool:
     """Whether anything between the two products may change an operand, or a mode such as autocast."""
     node = attention.nodes[-1]
     while node is not attention.nodes[0]:
-        name = name_of(node)
+        name = re.sub(r"^__(.*)__$", r"\1", name_of(node))
         is_torchs = node.op == "call_method" or getattr(node.target, "__module__", None) in {*MODULES, "math"}
         is_assignment = name == "setitem" or (name.startswith("i") and hasattr(operator, name[1:]))
         writes = name.strip("_") != name or is_assignment or "out" in node.kwargs or node.kwargs.get("inplace")

@@ -50,7 +50,7 @@ def fault(program, device, backend):
     """The difference, unless tracing alone has one too."""
     try:
         found = difference(program, device, backend)
-    except (NameError, RuntimeError, IndexError):
+    except (NameError, RuntimeError, IndexError, ValueError):
         return None
     return found if found and not difference(program, device, "aot_eager") else None
 

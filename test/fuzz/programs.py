@@ -4,6 +4,7 @@ Values stay small whole numbers, so a compiled program must give eager's bits, s
 """
 
 import random
+import re
 from dataclasses import dataclass, replace
 
 import torch
@@ -41,8 +42,18 @@ class Program:
             yield replace(self, results=self.results[:i] + self.results[i + 1 :])
         for i in reversed(range(len(self.lines))):
             yield replace(self, lines=self.lines[:i] + self.lines[i + 1 :])
+        for i, line in reversed(list(enumerate(self.lines))):
+            name, _, expression = line.partition(" = ")
+            for operand in sorted(set(re.findall(r"\b[vx]\d+\b", expression))):
+                yield self.bypassing(i, name, operand)
         if self.dynamic:
             yield replace(self, dynamic=False)
+
+    def bypassing(self, line, name, operand):
+        def renamed(texts):
+            return tuple(re.sub(rf"\b{name}\b", operand, text) for text in texts)
+
+        return replace(self, lines=self.lines[:line] + renamed(self.lines[line + 1 :]), results=renamed(self.results))
 
 
 def environment(device):
@@ -193,7 +204,7 @@ def generate(seed):
             pass
         try:
             result = eval(text, scope, values)
-        except (RuntimeError, IndexError):
+        except (RuntimeError, IndexError, ValueError):
             continue
         if kind is update:
             lines.append(text)

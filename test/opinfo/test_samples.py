@@ -26,7 +26,7 @@ def test_samples_match_eager(share, device):
     ids=["result", "gradient"],
 )
 def test_a_wrong_backend_fails(spoil, why):
-    result = judge("exp float32 0", backend=lambda graph, _: lambda *args: [spoil(y) for y in graph(*args)])
+    result = judge("cosh float32 0", backend=lambda graph, _: lambda *args: [spoil(y) for y in graph(*args)])
     assert result["status"] == "failed"
     assert why in result["why"]
 
