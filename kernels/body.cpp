@@ -2,6 +2,7 @@
 #include "kernels/body.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 
@@ -32,6 +33,16 @@ std::string literal_text(DType dtype, const Literal& literal) {
 
 std::string with_lanes(const Body::Variable& variable, int lanes) {
   return variable.lanes == lanes ? variable.name : fmt::format("splat<{}>({})", lanes, variable.name);
+}
+
+// The one-byte value that the scalar converts to bf16 by way of a wider type, if there is one.
+ScalarId byte_cast_to_bf16(const Kernel& kernel, const Scalar& scalar) {
+  const auto casts_to = [](const Scalar& each, DType dtype) {
+    return each.kind == ScalarKind::Map && each.op == Op::Cast && each.dtype == dtype;
+  };
+  if (!casts_to(scalar, DType::BF16) || !casts_to(kernel.scalars[scalar.operands[0]], DType::F32)) return kNoScalar;
+  const ScalarId source = kernel.scalars[scalar.operands[0]].operands[0];
+  return size_of(kernel.scalars[source].dtype) == 1 ? source : kNoScalar;
 }
 
 }  // namespace
@@ -195,8 +206,34 @@ Body::Variable Body::print_random(ScalarId id) {
   return variable;
 }
 
+// Compares lane numbers in 32 bits, where positions would need 64.
+std::optional<Body::Variable> Body::print_ramp_comparison(ScalarId id) {
+  const Scalar& scalar = kernel_.scalars[id];
+  for (const int side : {0, 1}) {
+    const ScalarId ramp = scalar.operands[side];
+    const ScalarId other = scalar.operands[1 - side];
+    if (kernel_.scalars[ramp].kind != ScalarKind::IndexValue || lanes_of(ramp) == 1 || lanes_of(other) > 1) continue;
+    const Index first = resolve(at_points(kernel_.scalars[ramp].index)) - lane_;
+    if (varies(first)) continue;
+    std::array<std::string, 2> operands;
+    operands[side] = fmt::format("lane_ramp<{}>()", points_.lanes);
+    operands[1 - side] = fmt::format("place_in_ramp<{}>({}, {})", points_.lanes, out_.text(first), in_lane(other));
+    return declare(id, points_.lanes, fmt::format("{}({}, {})", name_of(scalar.op), operands[0], operands[1]));
+  }
+  return std::nullopt;
+}
+
 Body::Variable Body::print_map(ScalarId id) {
   const Scalar& scalar = kernel_.scalars[id];
+  if (lanes_share_register() && is_comparison(scalar.op)) {
+    if (const std::optional<Variable> narrow = print_ramp_comparison(id)) return *narrow;
+  }
+  if (const ScalarId byte = lanes_share_register() ? byte_cast_to_bf16(kernel_, scalar) : kNoScalar;
+      byte != kNoScalar) {
+    // In one step, the helper knows that nothing needs rounding.
+    const Variable small = value(byte);
+    return declare(id, small.lanes, fmt::format("cast<bf16>({})", small.name));
+  }
   std::vector<Variable> operands;
   int lanes = 1;
   for (const ScalarId operand : scalar.operands) lanes = std::max(lanes, operands.emplace_back(value(operand)).lanes);

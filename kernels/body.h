@@ -66,6 +66,7 @@ class Body {
   Variable print_load(ScalarId id);
   void print_lanes(const Scalar& load, const std::string& name, const Index& address);
   Variable print_random(ScalarId id);
+  std::optional<Variable> print_ramp_comparison(ScalarId id);
   Variable print_map(ScalarId id);
   Variable print_require(ScalarId id);
   void print_store(const Store& store);

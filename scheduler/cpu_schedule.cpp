@@ -14,6 +14,7 @@ constexpr int kPointwiseBlock = 4096;
 // Long enough for the prefetcher, and short enough for the accumulators to stay in the first-level cache.
 constexpr int kColumnStrip = 512;
 constexpr int kTiledStrip = 256;
+constexpr int kTiledLines = 32;  // A cache line of 16-bit elements.
 // With fewer rows than this, threads share each long row.
 constexpr int64_t kRowsToShare = 32;
 constexpr int64_t kChunksToShare = 4;
@@ -32,14 +33,33 @@ Index line_width(const Kernel& kernel, Sizes sizes) {
   return width;
 }
 
+// Marks the scalars that need a register. A position needs none if it is only compared with one number.
+std::vector<bool> in_registers(const Kernel& kernel, int variable) {
+  const std::vector<bool> varies = varying_with(kernel, variable);
+  const Index moving = variable == kRow ? kernel.row() : kernel.column();
+  std::vector<bool> needed(varies.size());
+  for (size_t id = 0; id < varies.size(); ++id) {
+    const Scalar& scalar = kernel.scalars[id];
+    const bool ramps = scalar.kind == ScalarKind::IndexValue && !uses(scalar.index - moving, Role::Loop, variable);
+    needed[id] = varies[id] && !ramps;
+    const bool compares = scalar.kind == ScalarKind::Map && is_comparison(scalar.op);
+    if (compares && varies[scalar.operands[0]] != varies[scalar.operands[1]]) continue;
+    for (const ScalarId input : inputs_of(scalar)) needed[input] = varies[input];
+  }
+  for (const Store& store : kernel.stores) {
+    for (const ScalarId input : inputs_of(store)) needed[input] = varies[input];
+  }
+  return needed;
+}
+
 // As many lanes as fit in a register, for the widest value that has lanes: compilers handle longer vectors badly.
 int vector_for(const Kernel& kernel, int variable, const Target& target) {
-  const std::vector<bool> varies = varying_with(kernel, variable);
+  const std::vector<bool> needed = in_registers(kernel, variable);
   int bytes = size_of(DType::F32);
   for (size_t id = 0; id < kernel.scalars.size(); ++id) {
     const Scalar& scalar = kernel.scalars[id];
     const bool folds = scalar.kind == ScalarKind::Reduce || scalar.kind == ScalarKind::Scan;
-    if (varies[id] || folds) bytes = std::max(bytes, size_of(scans_in_double(scalar) ? DType::F64 : scalar.dtype));
+    if (needed[id] || folds) bytes = std::max(bytes, size_of(scans_in_double(scalar) ? DType::F64 : scalar.dtype));
   }
   const int lanes = std::min(target.vector_bytes / bytes, kCpuRowGroup);
   const int64_t longest = (variable == kRow ? kernel.rows : kernel.columns).range().high;
@@ -76,7 +96,8 @@ Schedule pointwise_schedule(const Kernel& kernel, const Target& target, Sizes si
   schedule.transposed = transposed_loads(kernel, schedule.tile_width.evaluate(sizes), sizes);
   if (!schedule.transposed.empty()) {
     schedule.family = Family::Tiled;
-    schedule.steps = kTiledStrip / schedule.vector;
+    schedule.chunk = kTiledLines;
+    schedule.steps = std::max<int>(kTiledStrip / schedule.vector / std::ssize(schedule.transposed), 1);
   }
   return schedule;
 }

@@ -19,7 +19,7 @@ constexpr int kCpuLongestPeriod = 16;
 
 // A CPU schedule has vectors along the columns if its family is Persistent, Looped or Split, or if it scans along rows.
 // Otherwise they run along the rows, which are cut into lines of `tile_width` so that no address divides the innermost
-// variable. A block then takes `steps` vectors of one line, or if it is Tiled, of as many lines as a vector has lanes.
+// variable. A block then takes `steps` vectors of one line, or if it is Tiled, of `chunk` lines.
 std::vector<Schedule> cpu_schedules(const Kernel& kernel, const Target& target, const Situation& situation);
 
 // The same kernel over the `width` rows of one line.

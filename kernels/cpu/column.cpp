@@ -1,5 +1,6 @@
 // A block walks down the columns of a strip of rows, with an accumulator in memory for each vector of the strip.
 #include "kernels/cpu/families.h"
+#include "kernels/cpu/prefetch.h"
 
 namespace cupola {
 namespace {
@@ -7,6 +8,7 @@ namespace {
 // No accumulator has more than three members, and each region of the workspace starts on a cache line.
 constexpr int kMembers = 3;
 constexpr int kCacheLine = 64;
+constexpr int kColumnsAhead = 4;
 
 class ColumnPrinter {
  public:
@@ -89,6 +91,8 @@ class ColumnPrinter {
     out_.open("for (idx column = {}; column < {}; ++column)", out_.text(first), out_.text(last));
     const Index column = out_.variable("column", max(out_.columns(), 1));
     part.print([&](const VectorStep& step) {
+      Streams(kernel_, kRow, work_of(kernel_, stages_.passes[0]), stages_.passes[0].stores)
+          .prefetch_exactly(out_, step.first, column + kColumnsAhead);
       Body body(out_, points(step, column));
       for (const ScalarId fold : folds()) {
         const std::string total = partial(fold, origin + step.number);

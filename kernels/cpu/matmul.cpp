@@ -5,6 +5,7 @@
 #include "scheduler/matmul.h"
 
 #include "kernels/cpu/families.h"
+#include "kernels/cpu/prefetch.h"
 
 namespace cupola {
 namespace {
@@ -121,6 +122,7 @@ class Matmul {
   }
 
   void print_along() {
+    const Streams weights(out_.kernel(), kColumn, {parts_.weight}, {});
     const Index first = kAlongFeatures * open_block(kAlongFeatures, kAlongFeatures);
     const std::string spans = out_.text(spans_in(out_.columns(), period_));
     out_.open("for (idx start = 0; start < {}; start += {})", spans, kAlongVectors / period_);
@@ -132,6 +134,7 @@ class Matmul {
         out_.define("feature", out_.rows(), fmt::format("least({} + row, {})", out_.text(first), last));
     each_vector(out_.columns(), period_, "start", "stop",
                 [&](const Index& column, const std::string& slot, const std::string& count) {
+                  if (column % period_ == 0) weights.prefetch_exactly(out_, feature + kAlongFeatures, column);
                   assign(fmt::format("panel[row][{}]", slot), parts_.weight,
                          {feature, column, Points::Along::Columns, lanes_, count, period_});
                 });
@@ -150,6 +153,7 @@ class Matmul {
   }
 
   void print_across() {
+    const Streams weights(out_.kernel(), kRow, {parts_.weight}, {});
     open_block(kAcrossVectors * lanes_, kAcrossVectors);
     const std::string spans = out_.text(spans_in(out_.rows(), period_));
     out_.line("const idx start = tile * {0}, stop = least(start + {0}, {1});", kAcrossVectors / period_, spans);
@@ -161,6 +165,7 @@ class Matmul {
     const Index column = out_.define("column", out_.columns(), "top + row");
     each_vector(out_.rows(), period_, "start", "stop",
                 [&](const Index& feature, const std::string& slot, const std::string& count) {
+                  if (feature % period_ == 0) weights.prefetch_exactly(out_, feature, column + kAcrossColumns);
                   assign(fmt::format("panel[row][{}]", slot), parts_.weight,
                          {feature, column, Points::Along::Rows, lanes_, count, period_});
                 });

@@ -1,6 +1,12 @@
 #include "kernels/cpu/families.h"
+#include "kernels/cpu/prefetch.h"
 
 namespace cupola {
+namespace {
+
+constexpr int kLinesAhead = 4;
+
+}  // namespace
 
 void print_pointwise(Writer& out, const Lines& lines, Phases& phases) {
   const Schedule& schedule = out.schedule();
@@ -12,43 +18,68 @@ void print_pointwise(Writer& out, const Lines& lines, Phases& phases) {
   if (!(lines.count == 1)) out.line("const idx line = {};", out.text(block / parts));
   Body outer(out, {});
   hoist_from_line(out.kernel(), outer);
+  const Streams streams(out.kernel(), kRow);
   loop.part(lines.count == 1 ? block : block % parts, schedule.steps).print([&](const VectorStep& step) {
+    streams.prefetch(out, step.first, 0);
     Body(out, {step.first, 0, Points::Along::Rows, schedule.vector, step.count}, &outer).store(stores);
   });
   phases.close();
 }
 
+// A block transposes a strip of a few lines onto the stack, and then goes along each line. Going down the lines instead
+// would crowd them into one set of the cache, whenever their length is a power of two.
 void print_tiled(Writer& out, Phases& phases) {
   const Kernel& kernel = out.kernel();
   const Schedule& schedule = out.schedule();
   const int edge = schedule.vector;
+  const int depth = static_cast<int>(schedule.chunk);
   const VectorLoop loop(out, out.rows());
-  const Index bands = ceil_div(out.columns(), edge);
+  const Index bands = ceil_div(out.columns(), depth);
   // Neighbouring blocks take neighbouring bands of lines, so the transposed loads move forwards through memory.
-  const Index block = phases.open(bands * loop.parts(schedule.steps), min(out.rows(), schedule.steps * edge) * edge);
-  const Index top = edge * out.define("band", bands, out.text(block % max(bands, 1)));
-  const bool full = out.columns().known_multiple() % edge == 0;
-  const std::string height = full ? fmt::to_string(edge) : "height";
-  if (!full) out.line("const idx height = least({}, {});", edge, out.text(out.columns() - top));
+  const Index block = phases.open(bands * loop.parts(schedule.steps), min(out.rows(), schedule.steps * edge) * depth);
+  const Index top = depth * out.define("band", bands, out.text(block % max(bands, 1)));
+  const Index strip = out.define("strip", loop.parts(schedule.steps), out.text(block / max(bands, 1)));
+  const VectorLoop part = loop.part(strip, schedule.steps);
+  out.line("const idx height = least({}, {});", depth, out.text(out.columns() - top));
+  for (const ScalarId id : schedule.transposed) {
+    out.line("{} tiles{}[{}][{}][{}];", vector_type(kernel.scalars[id].dtype, edge), id, schedule.steps, depth / edge,
+             edge);
+  }
+  const auto tiles = [&](ScalarId id, const VectorStep& step) {
+    return fmt::format("tiles{}[{}]", id, out.text(step.number - strip * schedule.steps));
+  };
 
-  loop.part(block / max(bands, 1), schedule.steps).print([&](const VectorStep& step) {
+  part.print([&](const VectorStep& step) {
+    out.open("for (idx tile = 0; tile * {} < height; ++tile)", edge);
+    const Index line = top + edge * out.variable("tile", depth / edge);
+    const bool full = out.columns().known_multiple() % edge == 0;
+    if (!full) out.line("const idx lines = least({0}, height - tile * {0});", edge);
     for (const ScalarId id : schedule.transposed) {
-      out.line("{} tile{}[{}]{};", vector_type(kernel.scalars[id].dtype, edge), id, edge,
-               step.count.empty() ? "" : " = {}");
+      const std::string type = vector_type(kernel.scalars[id].dtype, edge);
+      if (!step.count.empty()) out.line("LANES({}) {}[tile][lane] = {}{{}};", edge, tiles(id, step), type);
     }
     out.open("for (idx across = 0; across < {}; ++across)", step.count.empty() ? fmt::to_string(edge) : step.count);
     const Index row = step.first + out.variable("across", edge);
-    Body loads(out, {row, top, Points::Along::Columns, edge, full ? "" : height});
-    for (const ScalarId id : schedule.transposed) out.line("tile{}[across] = {};", id, loads.vector(id));
+    Streams(kernel, kColumn, schedule.transposed, {}).prefetch_exactly(out, row + 2 * edge, line);
+    Body loads(out, {row, line, Points::Along::Columns, edge, full ? "" : "lines"});
+    for (const ScalarId id : schedule.transposed) out.line("{}[tile][across] = {};", tiles(id, step), loads.vector(id));
     out.close();
-    for (const ScalarId id : schedule.transposed) out.line("transpose(tile{});", id);
-
-    out.open("for (idx down = 0; down < {}; ++down)", height);
-    Body body(out, {step.first, top + out.variable("down", edge), Points::Along::Rows, edge, step.count});
-    for (const ScalarId id : schedule.transposed) body.bind(id, {fmt::format("tile{}[down]", id), edge});
-    body.store(all_axes(static_cast<int>(kernel.stores.size())));
+    for (const ScalarId id : schedule.transposed) out.line("transpose({}[tile]);", tiles(id, step));
     out.close();
   });
+
+  out.open("for (idx down = 0; down < height; ++down)");
+  const Index line = top + out.variable("down", depth);
+  const Streams streams(kernel, kRow);
+  part.print([&](const VectorStep& step) {
+    streams.prefetch_exactly(out, step.first, line + kLinesAhead);
+    Body body(out, {step.first, line, Points::Along::Rows, edge, step.count});
+    for (const ScalarId id : schedule.transposed) {
+      body.bind(id, {fmt::format("{0}[down / {1}][down % {1}]", tiles(id, step), edge), edge});
+    }
+    body.store(all_axes(static_cast<int>(kernel.stores.size())));
+  });
+  out.close();
   phases.close();
 }
 

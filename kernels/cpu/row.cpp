@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "kernels/cpu/families.h"
+#include "kernels/cpu/prefetch.h"
 #include "scheduler/cpu_schedule.h"
 
 namespace cupola {
@@ -106,8 +107,19 @@ class RowPrinter {
     }
   }
 
+  // Later passes find the row in the cache, so the second fetches the next row meanwhile.
+  void prefetch(size_t pass, const Index& row, const Index& column) {
+    const Pass& first = stages_.passes[0];
+    const Streams loads(kernel_, kColumn, work_of(kernel_, first), {});
+    const bool in_order = stages_.passes.size() == 1 || out_.schedule().family == Family::Split;
+    if (in_order && pass == 0) loads.prefetch(out_, row, column);
+    if (!in_order && pass == 1) loads.prefetch(out_, row + 1, column);
+    Streams(kernel_, kColumn, {}, stages_.passes[pass].stores).prefetch(out_, row, column);
+  }
+
   void print_step(size_t pass, const VectorStep& step, const Index& row, const Body& outer,
                   const std::function<void(ScalarId, Body&)>& add) {
+    if (step.count.empty()) prefetch(pass, row, step.first);
     Body body(out_, {row, step.first, Points::Along::Columns, lanes_, step.count}, &outer);
     const auto place = [&](const Held& held) { return fmt::format("held{}[{}]", held.id, out_.text(step.number)); };
     for (const Held& held : held_) {

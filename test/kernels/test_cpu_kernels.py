@@ -61,6 +61,18 @@ def test_library_functions_are_exact_whatever_the_other_lanes_hold(dtype):
     torch.testing.assert_close(run(x[order], y[order]), [z[order] for z in results], rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_positions_compare_with_any_number(dynamic):
+    def program(x, at):
+        positions = torch.arange(x.shape[1]) + (1 << 33)
+        return [x * (positions == at), x * (positions < at), x * (at <= positions), x * (at != positions)]
+
+    near = (1 << 33) + torch.arange(-2, 40)
+    at = torch.cat([near, near + (1 << 32), torch.tensor([-(1 << 63), (1 << 63) - 1, 0, 5])])[:, None]
+    x = randn(len(at), 37)
+    assert_same_bits(compiled(program, dynamic=dynamic)(x, at), program(x, at))
+
+
 def test_long_sums_stay_accurate():
     x = torch.full((1 << 25,), 0.1)
     whole, columns = compiled(lambda x: (x.sum(), x.view(-1, 16).sum(0)))(x)

@@ -2,15 +2,17 @@
 
 //: BINARY
 // Defines a function of two vectors by an expression in the raw vectors a and b.
-#define BINARY(name, expression)                     \
-  template <class T, int N>                          \
-  INLINE Vec<T, N> name(Vec<T, N> x, Vec<T, N> y) {  \
-    if constexpr (kIsNarrow<T>) {                    \
-      return narrow(name(widen(x), widen(y)), T{});  \
-    } else {                                         \
-      const auto a = x.v, b = y.v;                   \
-      return {typename Vec<T, N>::Bits(expression)}; \
-    }                                                \
+#define BINARY(name, expression)                        \
+  template <class T, int N>                             \
+  INLINE Vec<T, N> name(Vec<T, N> x, Vec<T, N> y) {     \
+    if constexpr (kSame<T, bf16>) {                     \
+      return rounded_to_bf16(name(widen(x), widen(y))); \
+    } else if constexpr (kIsNarrow<T>) {                \
+      return narrow(name(widen(x), widen(y)), T{});     \
+    } else {                                            \
+      const auto a = x.v, b = y.v;                      \
+      return {typename Vec<T, N>::Bits(expression)};    \
+    }                                                   \
   }
 
 //: add

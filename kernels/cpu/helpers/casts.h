@@ -69,11 +69,25 @@ template <int N>
 INLINE Vec<f32, N> widen(Vec<bf16, N> x) {
   return {bits_as<Raw<f32, N>>(x.v)};
 }
+// Keeps a NaN only if its low half is zero, as after arithmetic on bf16 operands.
 template <int N>
-INLINE Vec<bf16, N> narrow(Vec<f32, N> x, bf16) {
+INLINE Vec<bf16, N> rounded_to_bf16(Vec<f32, N> x) {
   using U = Raw<u32, N>;
   const U bits = bits_as<U>(x.v);
-  return {x.v == x.v ? (bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000 : fill<U>(0x7fc00000U)};
+#if VECTOR_BYTES == 64
+  if constexpr (N == 16) {
+    u16 odd;
+    U sum = bits + 0x7fff;
+    asm("vptestmd %2, %1, %0" : "=Yk"(odd) : "v"(bits), "v"(fill<U>(0x10000U)));
+    asm("vpaddd %2, %1, %0%{%3%}" : "+v"(sum) : "v"(bits), "v"(fill<U>(0x8000U)), "Yk"(odd));
+    return {sum & 0xffff0000};
+  }
+#endif
+  return {(bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000};
+}
+template <int N>
+INLINE Vec<bf16, N> narrow(Vec<f32, N> x, bf16) {
+  return {x.v == x.v ? rounded_to_bf16(x).v : fill<Raw<u32, N>>(0x7fc00000U)};
 }
 
 template <int N>
@@ -101,6 +115,8 @@ INLINE Vec<To, N> cast(Vec<From, N> x) {
     return x;
   } else if constexpr (kIsNarrow<From>) {
     return cast<To>(widen(x));
+  } else if constexpr (kSame<To, bf16> && sizeof(From) == 1) {
+    return {bits_as<Raw<u32, N>>(cast<f32>(x).v)};  // Eight bits need no rounding.
   } else if constexpr (kIsNarrow<To>) {
     return narrow(cast<f32>(x), To{});
   } else if constexpr (kSame<To, bool>) {

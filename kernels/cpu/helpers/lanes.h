@@ -28,6 +28,17 @@ INLINE Vec<i64, N> ramp(i64 first) {
   return {STEP > 0 ? first + lane_numbers<i64, N>() : first - lane_numbers<i64, N>()};
 }
 
+//: lane_ramp place_in_ramp
+template <int N>
+INLINE Vec<i32, N> lane_ramp() {
+  return {lane_numbers<i32, N>()};
+}
+// Compares with each lane number as `position` does with first + lane.
+template <int N>
+INLINE Vec<i32, N> place_in_ramp(i64 first, i64 position) {
+  return splat<N>(literal(i32(position < first ? -1 : position >= first + N ? N : position - first)));
+}
+
 //: nonnegative_ramp
 template <int N, int STEP>
 INLINE Vec<bool, N> nonnegative_ramp(i64 first) {

@@ -87,9 +87,22 @@ INLINE Vec<f32, N> exp2(Vec<f32, N> x) {
 template <int N>
 INLINE Vec<f32, N> fast_exp2(Vec<f32, N> x) {
   using F = Raw<f32, N>;
+  const auto near_one = [](F r) {
+    return polynomial(r, 0.0013269406F, 0.009671294F, 0.055507112F, 0.24022247F, 0.693147F, 1.0F);
+  };
+#if VECTOR_BYTES == 64 && defined(__AVX512DQ__)
+  // These instructions cope with every exponent, so nothing needs clamping.
+  if constexpr (kFillsRegister<f32, N>) {
+    F r, y;
+    u16 normal;
+    asm("vreduceps $8, %1, %0" : "=v"(r) : "v"(x.v));
+    asm("vcmpnltps %2, %1, %0" : "=Yk"(normal) : "v"(x.v), "v"(fill<F>(-126.0F)));
+    asm("vscalefps %2, %1, %0%{%3%}%{z%}" : "=v"(y) : "v"(near_one(r)), "v"(x.v - r), "Yk"(normal));
+    return {y};
+  }
+#endif
   const F t = clamped(x.v, -126, 129), n = (t + kRounder) - kRounder;
-  const F y = scaled(polynomial(t - n, 0.0013269406F, 0.009671294F, 0.055507112F, 0.24022247F, 0.693147F, 1.0F), n);
-  return {x.v < -126 ? F{} : y};
+  return {x.v < -126 ? F{} : scaled(near_one(t - n), n)};
 }
 
 //: reduced_log finished_log

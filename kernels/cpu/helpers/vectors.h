@@ -250,6 +250,13 @@ INLINE void store(T* pointer, Vec<T, N> x, i64 count) {
   __builtin_memcpy(pointer, &bits, count < N ? count * sizeof(T) : bytes);
 }
 
+//: prefetch
+// The address may lie outside the tensor, where C++ allows no pointer.
+template <class T>
+INLINE void prefetch(const T* pointer, idx element, int bytes_ahead) {
+  __builtin_prefetch((const void*)(u64(pointer) + element * sizeof(T) + bytes_ahead), 0, 2);
+}
+
 //: accumulate
 template <class T>
 INLINE void accumulate(T* pointer, T x) {

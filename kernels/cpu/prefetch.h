@@ -1,0 +1,36 @@
+#pragma once
+
+#include <vector>
+
+#include "kernels/writer.h"
+
+namespace cupola {
+
+// The loads and stores that walk through memory element by element. A core's own prefetcher stops at every page, and
+// rests while a kernel computes, so kernels ask for these ahead of time.
+class Streams {
+ public:
+  // Those among the scalars that `roots` are computed from and among `stores`, as kRow or kColumn advances.
+  Streams(const Kernel& kernel, int variable, std::vector<ScalarId> roots, const std::vector<int>& stores);
+  // Those of the whole kernel.
+  Streams(const Kernel& kernel, int variable);
+
+  // Asks for what they reach a little after this point.
+  void prefetch(Writer& out, const Index& row, const Index& column) const;
+  // Asks for just what they reach at this point.
+  void prefetch_exactly(Writer& out, const Index& row, const Index& column) const;
+
+ private:
+  struct Stream {
+    int buffer;
+    Index address;
+
+    bool operator==(const Stream&) const = default;
+  };
+
+  void print(Writer& out, const Index& row, const Index& column, int bytes_ahead) const;
+
+  std::vector<Stream> streams_;
+};
+
+}  // namespace cupola
