@@ -73,7 +73,10 @@ KernelSource print_cpu_kernel(const Kernel& kernel, const Schedule& schedule, co
 }
 
 std::vector<std::string> cpu_compiler_flags() {
-  return {"-std=c++20", "-O2", "-ffp-contract=off", "-fwrapv", "-fno-math-errno", "-fno-exceptions", "-Wno-psabi"};
+  // The loops are vectors already, and GCC 12's loop vectoriser takes a condition on a whole vector for one on lane 0.
+  return {"-std=c++20",        "-O2",     "-fno-tree-vectorize", "-ftree-slp-vectorize",
+          "-ffp-contract=off", "-fwrapv", "-fno-math-errno",     "-fno-exceptions",
+          "-Wno-psabi"};
 }
 
 std::string cpu_helpers(std::string_view user) {

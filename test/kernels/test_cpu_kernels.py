@@ -73,6 +73,15 @@ def test_positions_compare_with_any_number(dynamic):
     assert_same_bits(compiled(program, dynamic=dynamic)(x, at), program(x, at))
 
 
+def test_a_condition_on_a_whole_line_holds_for_every_lane():
+    def program(x, y, first, second, divisor):
+        x, y = (z.repeat_interleave(3, 1).float() / divisor for z in (x, y))
+        return (torch.where(first, x, 0) + torch.where(second, y, 0)).bfloat16()
+
+    operands = randn(8, 48).bfloat16(), randn(8, 48).bfloat16(), randn(8, 1) > -0.5, randn(8, 1) > 0, randn(8, 1)
+    assert_same_bits(compiled(program)(*operands), program(*operands))
+
+
 def test_long_sums_stay_accurate():
     x = torch.full((1 << 25,), 0.1)
     whole, columns = compiled(lambda x: (x.sum(), x.view(-1, 16).sum(0)))(x)
