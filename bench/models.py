@@ -14,13 +14,13 @@ Compile = Callable[[Any], Any]
 Step = Callable[[], Tensor]
 
 
-def training_step(model: torch.nn.Module, loss_of: Callable[[], Tensor]) -> Step:
+def training_step(model: torch.nn.Module, loss_of: Callable[[], Tensor], *, autocast: bool = True) -> Step:
     """The step returns the first parameter's gradient, which the whole backward pass feeds."""
     first = next(model.parameters())
 
     def step() -> Tensor:
         model.zero_grad(set_to_none=True)
-        with torch.autocast(first.device.type, torch.bfloat16):
+        with torch.autocast(first.device.type, torch.bfloat16, enabled=autocast):
             loss = loss_of()
         loss.backward()
         assert first.grad is not None

@@ -1,4 +1,4 @@
-"""Time whole models on a GPU, backend beside backend: start-up, step time and peak memory.
+"""Time whole models, backend beside backend: start-up, step time and peak memory.
 
     python time_models.py --backends eager aot_eager inductor cupola [-k bert] [--warm] [--json out.json]
 
@@ -60,7 +60,7 @@ def run_here(options: argparse.Namespace, model: str, backend: str, caches: Path
     output = step().float().cpu()
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    ms = 1e3 * statistics.median(seconds_per_step(10) for _ in range(7))
+    ms = 1e3 * statistics.median(seconds_per_step(options.steps) for _ in range(7))
     peak = torch.cuda.max_memory_allocated() / 2**20 if on_gpu else 0
     torch.save({"first": first, "ms": ms, "peak": peak, "output": output}, caches / "result.pt")
     atexit._run_exitfuncs()  # a forked child skips them, and would wait on a backend's compile workers
@@ -82,6 +82,7 @@ def main() -> int:
     parser.add_argument("--workloads", type=Path, default=Path(__file__).with_name("models.py"))
     parser.add_argument("-k", nargs="+", default=[""], help="keep names that hold one of these words")
     parser.add_argument("--warm", action="store_true")
+    parser.add_argument("--steps", type=int, default=10, help="in each of the seven timings")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--device", default="cuda")
     options = parser.parse_args()
