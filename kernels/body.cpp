@@ -193,7 +193,8 @@ Body::Variable Body::print_index(ScalarId id) {
 
 Body::Variable Body::print_random(ScalarId id) {
   const Scalar& scalar = kernel_.scalars[id];
-  const std::string stream = fmt::format("{}, {}", in_lane(scalar.operands[0]), scalar.number);
+  const std::string seed = in_lane(scalar.operands[0]);
+  const std::string stream = fmt::format("{}, i32({})", seed, out_.number(scalar.number));
   const Index position = resolve(at_points(scalar.index));
   const int lanes = lanes_of(id);
   if (lanes == 1) return declare(id, 1, fmt::format("literal<f32>(random_one({}, {}))", stream, out_.text(position)));

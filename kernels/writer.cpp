@@ -91,6 +91,7 @@ std::string Writer::pointer(int buffer) { return parameter({Parameter::Kind::Poi
 std::string Writer::value(int buffer, const Index& address) {
   return parameter({Parameter::Kind::Value, buffer, address});
 }
+std::string Writer::number(int64_t value) { return parameter({Parameter::Kind::Size, -1, value}); }
 std::string Writer::workspace() { return parameter({Parameter::Kind::Workspace}); }
 
 std::string Writer::name_of(const Parameter& parameter) const {

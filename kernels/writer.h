@@ -51,6 +51,7 @@ class Writer {
   // These return the parameter's name, and add it if it is new.
   std::string pointer(int buffer);
   std::string value(int buffer, const Index& address);
+  std::string number(int64_t value);  // For a constant in which a model's layers would otherwise differ.
   std::string workspace();
 
   const std::vector<Parameter>& parameters() const { return parameters_; }

@@ -59,3 +59,14 @@ def test_dropout_at_its_limits(device):
 
     x = torch.randn(67, device=device)
     torch.testing.assert_close(torch.compile(fn, backend="cupola", fullgraph=True)(x), fn(x))
+
+
+@pytest.mark.parametrize("target", [None, "sm_90"])
+def test_repeated_layers_share_one_kernel_of_dropout(target):
+    def layers(x, weight):
+        for _ in range(3):
+            x = torch.nn.functional.dropout(x @ weight, 0.5)
+        return x
+
+    kernels = cupola.explain(layers, (torch.ones(8, 64), torch.ones(64, 64)), target=target).kernels
+    assert (len(kernels), len({kernel.source for kernel in kernels})) == (3, 1)
