@@ -13,7 +13,7 @@ UNITS = $(filter-out test/host_cuda/prelude/% $(GROUPED),$(filter %.cpp,$(SOURCE
 GROUPS = $(shell find build/CMakeFiles -path '*/Unity/*.cxx')
 GROUPED = $(patsubst $(CURDIR)/%,%,$(shell cut -s -d '"' -f 2 $(GROUPS) /dev/null))
 
-.PHONY: demo test sanitize sanitize-address sanitize-thread sanitize-cuda fuzz test-vllm test-vllm-engine vllm-environment build develop environment lint lint-tools format tidy clean
+.PHONY: demo test test-long bench sanitize sanitize-address sanitize-thread sanitize-cuda fuzz test-vllm test-vllm-engine vllm-environment build develop environment lint lint-tools format tidy clean
 
 demo: build develop
 	$(RUN) examples/demo.py
@@ -44,6 +44,18 @@ sanitize-cuda: build develop
 	  $(COMPUTE_SANITIZER) --tool $$tool --error-exitcode 1 --report-api-errors no --kernel-name kns=fused \
 	    $(PYTHON) -m pytest -q $(CUDA_TESTS) $(PYTEST_ARGS) || exit; \
 	done
+
+test-long: build develop
+	@$(PROVIDE) pytest numpy 'transformers=transformers==5.17.*' timm
+	$(RUN) -m pytest -q $(PYTEST_ARGS) $(wildcard test/long/*.py)
+
+DEVICE ?= $(shell $(PYTHON) -c 'import torch; print("cuda" if torch.cuda.is_available() else "cpu")')
+
+# A workload that fails is reported, and the others are still drawn.
+bench: build develop
+	@$(PROVIDE) matplotlib
+	$(RUN) bench/time_kernels.py --device $(DEVICE) --json build/kernels.json $(BENCH_ARGS); \
+	  status=$$?; $(PYTHON) bench/chart.py build/kernels.json build/kernels.svg && exit $$status
 
 VLLM := 0.20.2
 VLLM_PYTHON := .venv-vllm/bin/python
