@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import cupola
 
@@ -40,14 +41,15 @@ def test_the_example_runs_against_the_installed_package(tmp_path):
     expected = number_on_ones(run(sys.executable, EXAMPLE / "make_models.py", cwd=tmp_path))
 
     bare = {name: value for name, value in os.environ.items() if name != "LD_LIBRARY_PATH"}
-    for program, model in (("example", "block.cupola"), ("run_torchscript", "block.pt")):
+    runs = [("example", "block.cupola")] + [("run_torchscript", "block.pt")] * hasattr(torch.jit, "script")
+    for program, model in runs:
         libraries = run("ldd", build / program, env=bare)
         assert f"{prefix}/" in libraries
         assert not re.search(r"lib(torch_)?python", libraries)
         assert number_on_ones(run(build / program, tmp_path / model, env=bare)) == pytest.approx(expected, abs=1e-4)
 
     for level, speaks in (("info", True), ("", False)):
-        command = [build / "run_torchscript", tmp_path / "block.pt"]
+        command = [build / program, tmp_path / model]
         done = subprocess.run(command, env=bare | {"CUPOLA_LOG": level}, capture_output=True, text=True, check=True)
         assert ("cupola: planned a graph" in done.stderr) == speaks
 

@@ -11,4 +11,5 @@ print("eager on ones:", block(torch.ones(3, 256))[0, 0].item())
 program = torch.export.export(block, (torch.randn(8, 256),), dynamic_shapes=[{0: torch.export.Dim("batch")}])
 cupola.save(program, "block.cupola")
 
-torch.jit.save(cupola.lower_torchscript(torch.jit.script(block)), "block.pt")
+if hasattr(torch.jit, "script"):  # Newer versions of torch lack it.
+    torch.jit.save(cupola.lower_torchscript(torch.jit.script(block)), "block.pt")

@@ -25,8 +25,8 @@ LONG_TAIL = """
     logit logit_backward mish mish_backward nansum narrow_copy permute_copy pixel_shuffle pixel_unshuffle rad2deg
     reflection_pad1d reflection_pad1d_backward reflection_pad2d reflection_pad2d_backward reflection_pad3d
     reflection_pad3d_backward renorm replication_pad1d replication_pad2d replication_pad3d rot90 sinc smooth_l1_loss
-    smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward softshrink special_entr special_xlog1py
-    split_with_sizes_copy squeeze_copy t_copy trace transpose_copy unfold_copy unsqueeze_copy xlogy
+    smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward softshrink softshrink_backward special_entr
+    special_xlog1py split_with_sizes_copy squeeze_copy t_copy trace transpose_copy unfold_copy unsqueeze_copy xlogy
 """.split()  # noqa: SIM905
 
 aten = torch.ops.aten

@@ -19,7 +19,7 @@ STATUSES = {
     "failed": "Departed from eager, though `aot_eager` did not",
     "aot_eager_fails": "Fail under `aot_eager` too",
     "not_reached": "Dynamo made no graph",
-    "eager_fails": "Eager rejects the sample, or its non-contiguous form",
+    "eager_fails": "Need a GPU, or eager rejects their non-contiguous form",
 }
 TEMPLATE = """\
 # Operators

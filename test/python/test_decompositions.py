@@ -74,7 +74,9 @@ def test_results_are_eagers(program, device):
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_nothing_is_left_to_the_library(program):
     backward = any(result.requires_grad for result in program(*inputs()))
-    assert cupola.explain(program, inputs(), backward=backward).library_calls == []
+    calls = cupola.explain(program, inputs(), backward=backward).library_calls
+    # Newer versions of torch check binary_cross_entropy's range so.
+    assert [call for call in calls if not call.startswith("aten::_assert_async")] == []
 
 
 def test_the_programs_use_every_listed_op():

@@ -13,6 +13,7 @@ import cupola
 
 pytestmark = [
     pytest.mark.skipif(not hasattr(cupola._C, "lower_torchscript"), reason="built without TorchScript"),
+    pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch cannot script modules"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
     # Each of Cupola's warnings says that something runs unfused.
     pytest.mark.filterwarnings("error:cupola"),

@@ -1,10 +1,12 @@
 """Warm starts, by handle and by bundle."""
 
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+import cupola
 from cupola import _build
 from cupola._pieces import PieceCompiler, compiler_config
 from python.helpers import in_new_process
@@ -51,7 +53,7 @@ START = """
 
 def test_a_new_process_compiles_nothing(device, tmp_path, pytestconfig):
     def start(name):
-        paths = ":".join(str(pytestconfig.rootpath / folder) for folder in ("python", "test"))
+        paths = f"{Path(cupola.__file__).parents[1]}:{pytestconfig.rootpath / 'test'}"
         folders = {"FOLDER": str(tmp_path / name), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / f"{name}_torch")}
         return in_new_process(START, DEVICE=device, PYTHONPATH=paths, **folders)
 
