@@ -8,6 +8,8 @@
 namespace cupola {
 namespace {
 
+constexpr int64_t kLargestGrownDividend = 1 << 30;
+
 struct Split {
   Index quotient;
   Index remainder;
@@ -227,7 +229,10 @@ Index operator%(const Index& a, const Index& b) {
   const auto unwrapped =
       rewrite_a_remainder(remainder, [&](const Index& scale, const AtomPtr& inner) -> std::optional<Index> {
         if (!exact_quotient(scale * inner->right, b)) return std::nullopt;
-        return remainder + scale * (inner->left - Index::of(inner));
+        const Index dividend = remainder + scale * (inner->left - Index::of(inner));
+        // Along a chain of remainders the scales would multiply until they overflow.
+        const bool stays_small = scale == 1 || scale == -1 || dividend.range().magnitude() <= kLargestGrownDividend;
+        return stays_small ? std::optional(dividend) : std::nullopt;
       });
   return unwrapped ? *unwrapped % b : Index::unsimplified(AtomKind::Mod, remainder, b);
 }

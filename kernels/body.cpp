@@ -59,7 +59,8 @@ Body::Body(Writer& writer, Points points, const Body* outer)
       kernel_(writer.kernel()),
       points_(std::move(points)),
       outer_(outer),
-      lane_(writer.variable("lane", points_.lanes)) {
+      // It is declared as an int, whose product with a large stride would overflow.
+      lane_(writer.variable(writer.schedule().wide ? "idx(lane)" : "lane", points_.lanes)) {
   if (points_.lanes > 1) lane_variables_.push_back(lane_.atom()->id);
 }
 

@@ -41,6 +41,22 @@ TEST(Index, MagnitudeCoversParts) {
   EXPECT_GT(magnitude(large % 7, std::array<int64_t, 1>{10'000}), INT32_MAX);
 }
 
+TEST(Index, AChainOfRemaindersDoesNotOverflow) {
+  const std::array<int64_t, 2> sizes = {60'000, 35'000};
+  for (const Shape& shape : {Shape{sizes[0], sizes[1]}, Shape{Index::symbol(0), Index::symbol(1)}}) {
+    Index position = loop(0, product(shape));
+    int64_t expected = 2'000'000'011;
+    for (int step = 0; step < 3; ++step) {
+      position = position / shape[0] + position % shape[0] * shape[1] + 1;
+      position = (position % shape[1] * shape[0] + position / 7) % product(shape);
+      expected = expected / sizes[0] + expected % sizes[0] * sizes[1] + 1;
+      expected = (expected % sizes[1] * sizes[0] + expected / 7) % (sizes[0] * sizes[1]);
+    }
+    EXPECT_EQ(evaluate(position, sizes, [](const Atom&) { return 2'000'000'011; }), expected);
+    EXPECT_LT(magnitude(position, sizes), int64_t{1} << 36);
+  }
+}
+
 // An expression, beside a function that computes it with no simplification.
 using Point = std::array<int64_t, 5>;  // Two symbols, then three variables.
 struct Sample {
