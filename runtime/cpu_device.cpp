@@ -6,6 +6,7 @@
 #include <atomic>
 
 #include "ir/error.h"
+#include "runtime/files.h"
 #include "runtime/host_compiler.h"
 
 // at::parallel_for, from libtorch's stable C interface. It runs on torch's threads, and we link no OpenMP of our own.
@@ -30,6 +31,9 @@ std::vector<std::string> flags_for(const Target& target) {
   std::vector<std::string> flags = compiler_flags(target);
   // Linking the C++ runtime would take a third of a kernel's compile time.
   flags.insert(flags.end(), {"-nostdlib", "-lm", "-lgcc"});
+#ifdef __x86_64__
+  if (target.vector_bytes < 64) flags.emplace_back(target.vector_bytes < 32 ? "-mno-avx" : "-mno-avx512f");
+#endif
   return flags;
 }
 
@@ -70,8 +74,10 @@ class CpuDevice final : public Device {
 
 Target host_target() {
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512bw")) return Target::cpu(64);
-  if (__builtin_cpu_supports("avx2")) return Target::cpu(32);
+  // Torch's own switch, which it too reads once.
+  static const std::string limit = environment("ATEN_CPU_CAPABILITY");
+  if (limit != "default" && limit != "avx2" && __builtin_cpu_supports("avx512bw")) return Target::cpu(64);
+  if (limit != "default" && __builtin_cpu_supports("avx2")) return Target::cpu(32);
 #endif
   return Target::cpu(16);
 }

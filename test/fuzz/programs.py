@@ -108,6 +108,7 @@ def view(rng, a, b, x):
         [
             f"{a}.transpose({axis}, {other})",
             f"{a}.reshape(-1, {rng.choice([n for n in SIZES if x.numel() % n == 0])})",
+            f"{a}.reshape({rng.choice([n for n in SIZES if x.numel() % n == 0])}, -1).t()",
             f"{a}.flatten({min(axis, other)}, {max(axis, other)})",
             f"{a}.unsqueeze({axis})",
             f"{a}.select({axis}, {rng.randrange(size)})",
@@ -193,10 +194,11 @@ def generate(seed):
     scope = environment("cpu")
     values = {f"x{i}": eval(text, scope) for i, text in enumerate(inputs)}
     lines = []
+    kinds = rng.sample(KINDS, rng.choice([2, 4, len(KINDS)]))  # Few kinds make long chains of one.
     for _ in range(rng.randint(4, 22)):
         names = list(values)
         a, b = (rng.choice(names[-3:] if rng.random() < 0.6 else names) for _ in range(2))
-        kind = rng.choice(KINDS)
+        kind = rng.choice(kinds)
         if values[a].dim() == 0 or (kind is update and overlaps_itself(values[a])):
             continue
         text = kind(rng, a, b, values[a])

@@ -1,8 +1,10 @@
+import sys
+
 import pytest
 import torch
 
 from kernel_programs import PROGRAMS, assert_agrees_with_eager, assert_same_bits, randn
-from python.helpers import compiled
+from python.helpers import compiled, in_new_process
 
 
 @pytest.fixture
@@ -80,6 +82,23 @@ def test_a_condition_on_a_whole_line_holds_for_every_lane():
 
     operands = randn(8, 48).bfloat16(), randn(8, 48).bfloat16(), randn(8, 1) > -0.5, randn(8, 1) > 0, randn(8, 1)
     assert_same_bits(compiled(program)(*operands), program(*operands))
+
+
+NARROWER = """
+    import json, torch, cupola
+    from kernel_programs import PROGRAMS, assert_agrees_with_eager
+    for name in "transposed", "many_elements", "block_rows":
+        operands = PROGRAMS[name].operands()
+        assert_agrees_with_eager(torch.compile(PROGRAMS[name], backend="cupola")(*operands), PROGRAMS[name], operands)
+    source = cupola.explain(torch.exp, (torch.ones(64),)).kernels[0].source
+    print(json.dumps([lanes for lanes in (4, 8, 16) if f"load<{lanes}, 4>" in source]))
+"""
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs AVX-512")
+@pytest.mark.parametrize(("capability", "lanes"), [("avx2", 8), ("default", 4)])
+def test_torchs_variable_narrows_the_vectors(capability, lanes):
+    assert in_new_process(NARROWER, ATEN_CPU_CAPABILITY=capability, PYTHONPATH=":".join(sys.path)) == [lanes]
 
 
 def test_long_sums_stay_accurate():
