@@ -209,11 +209,12 @@ def replace(attention: Attention) -> None:
             mask = mask.expand(query.size()[:-1] + key.size()[-2:-1])
         # They also need an axis of heads.
         flat = example(result).dim() == 3
-        operands = [
+        operands: Any = [
             x.unsqueeze(0) if flat and x is not None else x
             for x in (query.to(dtype), key.to(dtype), value.to(dtype), mask)
         ]
-        fused: Any = F.scaled_dot_product_attention(*operands, dropout_p=attention.dropout, scale=scale)
+        query, key, value, mask = operands
+        fused: Any = F.scaled_dot_product_attention(query, key, value, mask, attention.dropout, scale=scale)
         fused = (fused.squeeze(0) if flat else fused).contiguous().node
     for node in set(graph.nodes) - existing:
         node.stack_trace = result.stack_trace

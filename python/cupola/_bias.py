@@ -1,4 +1,4 @@
-"""Puts each bias where it costs no traffic: in the kernel that reads the matmul's result anyway, or else in the matmul."""
+"""Puts each bias where it costs no traffic: in a kernel that reads the product anyway, or else in the matmul."""
 
 import functools
 from typing import Any

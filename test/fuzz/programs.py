@@ -142,12 +142,13 @@ def rearrangement(rng, a, b, x):
 
 def selection(rng, a, b, x):
     axis, window, stride = rng.randrange(x.dim()), rng.randint(1, 3), rng.randint(1, 3)
+    places = f"{a}.long() % {a}.shape[{axis}]"
     index = f"({b}.flatten()[:9].long() % {a}.shape[{axis}])"
     return rng.choice(
         [
             f"{a}.index_fill({axis}, {index}, 3)",
             f"{a}.masked_scatter({a} > 1, {a} + 1)",
-            f"{a}.float().scatter_reduce({axis}, {a}.long() % {a}.shape[{axis}], {a}.float() % 2, 'sum', include_self=False)",
+            f"{a}.float().scatter_reduce({axis}, {places}, {a}.float() % 2, 'sum', include_self=False)",
             f"torch.bucketize({a}.contiguous(), torch.arange(-3, 9, 2, device={a}.device))",
             f"F.max_pool2d({a}.float(), {window + 1}, {stride}, 1, {rng.randint(1, 2)}, {rng.random() < 0.5})",
             f"F.avg_pool2d({a}.float(), {window}, {stride}, {window // 2}, divisor_override=1)",

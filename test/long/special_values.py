@@ -90,7 +90,8 @@ def departures(chosen, values):
             wrong = ~(is_close(got, want) | is_close(got, doubles[kind].to(want.dtype)) | is_close(got, singles[kind]))
             if wrong.any():
                 first = int(wrong.nonzero()[0])
-                yield f"{name}{pairs[:, first].tolist()} {kind}: {got[first]}, not {want[first]} ({int(wrong.sum())} in all)"
+                where = f"{name}{pairs[:, first].tolist()} {kind}"
+                yield f"{where}: {got[first]}, not {want[first]} ({int(wrong.sum())} in all)"
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -1,5 +1,7 @@
 """The samples that depart from eager, by entry and dtype, and why."""
 
 EXCEPTIONS = {
-    "nn.functional.layer_norm float32": "A row of two close values: its gradient magnifies the mean's rounding 3,000 times",
+    "nn.functional.layer_norm float32": (
+        "In a row of two close values, the gradient magnifies the mean's rounding 3,000 times"
+    ),
 }

@@ -24,13 +24,13 @@ STATUSES = {
 TEMPLATE = """\
 # Operators
 
-`python -m opinfo.page` writes this page. Names are ATen's, as AOTAutograd leaves them: `linear`, `interpolate` and other
-composite functions are already made of these.
+`python -m opinfo.page` writes this page. Names are ATen's, as AOTAutograd leaves them: `linear`, `interpolate` and
+other composite functions are already made of these.
 
 ## Fused
 
-Unusual forms go to the library: complex and sparse tensors, pooling windows of over 64 cells, scatters that take a product or
-an extreme, and calls that name a generator or pin memory. `cupola.explain` shows what a program got.
+Unusual forms go to the library: complex and sparse tensors, pooling windows of over 64 cells, scatters that take a
+product or an extreme, and calls that name a generator or pin memory. `cupola.explain` shows what a program got.
 
 {lowered}
 
@@ -46,10 +46,10 @@ Every other operator runs in torch's own kernel. The samples below reached these
 
 ## Agreement with eager
 
-`test/opinfo/` takes three seeded samples of each entry in torch {version}'s OpInfo database, in float32, bfloat16, int64 and bool,
-and of its ModuleInfo database in float32. One of the three is not contiguous. It compares results, updated inputs and gradients
-on the CPU. A float must be within 2e-5 of eager's (1.6e-2 in bfloat16), or at most twice as far from float64 as eager is. Of
-random and uninitialised results only the type is compared.
+`test/opinfo/` takes three seeded samples of each entry in torch {version}'s OpInfo database, in float32, bfloat16,
+int64 and bool, and of its ModuleInfo database in float32. One of the three is not contiguous. It compares results,
+updated inputs and gradients on the CPU. A float must be within 2e-5 of eager's (1.6e-2 in bfloat16), or at most twice
+as far from float64 as eager is. Of random and uninitialised results only the type is compared.
 
 | Samples | |
 |---:|---|
