@@ -20,12 +20,31 @@ INLINE F polynomial(F x, f32 first, Rest... rest) {
   return sum;
 }
 
-//: clamped
-// A NaN stays.
+//: at_least at_most clamped
+// A NaN stays. GCC would spend a comparison and a blend on each bound.
+template <class F>
+INLINE F at_least(F x, f32 low) {
+#ifdef __AVX__
+  if constexpr (kFillsRegister<f32, sizeof(F) / 4>) {
+    asm("vmaxps %0, %1, %0" : "+" VECTOR_REGISTER(x) : VECTOR_REGISTER(fill<F>(low)));
+    return x;
+  }
+#endif
+  return x < low ? fill<F>(low) : x;
+}
+template <class F>
+INLINE F at_most(F x, f32 high) {
+#ifdef __AVX__
+  if constexpr (kFillsRegister<f32, sizeof(F) / 4>) {
+    asm("vminps %0, %1, %0" : "+" VECTOR_REGISTER(x) : VECTOR_REGISTER(fill<F>(high)));
+    return x;
+  }
+#endif
+  return x > high ? fill<F>(high) : x;
+}
 template <class F>
 INLINE F clamped(F x, f32 low, f32 high) {
-  x = x < low ? fill<F>(low) : x;
-  return x > high ? fill<F>(high) : x;
+  return at_most(at_least(x, low), high);
 }
 
 //: kRounder scaled
@@ -101,8 +120,10 @@ INLINE Vec<f32, N> fast_exp2(Vec<f32, N> x) {
     return {y};
   }
 #endif
-  const F t = clamped(x.v, -126, 129), n = (t + kRounder) - kRounder;
-  return {x.v < -126 ? F{} : scaled(near_one(t - n), n)};
+  using U = Raw<u32, N>;
+  const F t = at_most(x.v, 128), rounded = t + kRounder;
+  const U y = bits_as<U>(near_one(t - (rounded - kRounder))) + (bits_as<U>(rounded) << 23);
+  return {x.v >= -126 ? bits_as<F>(y) : at_least(x.v, 0)};
 }
 
 //: reduced_log finished_log

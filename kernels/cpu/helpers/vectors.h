@@ -200,6 +200,14 @@ template <class T, int N>
 INLINE Raw<Unsigned<sizeof(T)>, N> to_memory(Vec<T, N> x) {
   if constexpr (kSame<T, bool>) {
     return convert<u8>(Vec<i32, N>{x.v & 1}).v;
+#if defined(__AVX2__) && VECTOR_BYTES == 32
+  } else if constexpr (kSame<T, bf16> && N == 8) {
+    // Each half of the register packs its own high words, and then the halves are joined.
+    constexpr Raw<u64, 4> high_words = {0x0f0e0b0a07060302, 0, 0x0f0e0b0a07060302, 0};
+    Raw<u16, 8> packed;
+    asm("vpshufb %2, %1, %t0; vpermq $8, %t0, %t0" : "=x"(packed) : "x"(x.v), "x"(high_words));
+    return packed;
+#endif
   } else if constexpr (kSame<T, bf16>) {
     return convert<u16>(Vec<u32, N>{x.v >> 16}).v;
   } else {
