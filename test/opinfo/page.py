@@ -1,6 +1,8 @@
 """Writes docs/operators.md from the lowering table and the results of a whole run.
 
 PYTHONPATH=python:test python -m opinfo.page [RESULTS]
+
+With no results, it renews only the list of fused operators.
 """
 
 import collections
@@ -14,6 +16,7 @@ from opinfo.exceptions import EXCEPTIONS
 from opinfo.run import RESULTS, read
 
 PAGE = Path(__file__).parents[2] / "docs/operators.md"
+FROM_RESULTS = "## Library calls"
 STATUSES = {
     "passed": "Reached Cupola and matched eager",
     "failed": "Departed from eager, though `aot_eager` did not",
@@ -94,4 +97,7 @@ if __name__ == "__main__":
     import torch
 
     results = read(Path(sys.argv[1]) if sys.argv[1:] else RESULTS).values()
-    PAGE.write_text(page(results, ".".join(torch.__version__.split(".")[:2])))
+    text = page(results, ".".join(torch.__version__.split(".")[:2]))
+    if not results:
+        text = text.partition(FROM_RESULTS)[0] + "".join(PAGE.read_text().partition(FROM_RESULTS)[1:])
+    PAGE.write_text(text)
