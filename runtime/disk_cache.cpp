@@ -51,7 +51,9 @@ std::optional<std::string> read_cache(std::string_view key) {
   try {
     bytes = read_entry(key);
   } catch (const Error& error) {
-    if (is_news(error.what())) TORCH_WARN(error.what(), ". Until then, each process compiles its kernels again");
+    if (is_news(error.what())) {
+      TORCH_WARN(error.what(), ". Until then, each process compiles its kernels again");
+    }
   }
   const std::string header = header_of(key);
   if (!bytes || !bytes->starts_with(header) || bytes->size() < header.size() + kChecksumDigits) return std::nullopt;

@@ -36,7 +36,8 @@ void print_tiled(Writer& out, Phases& phases) {
   const VectorLoop loop(out, out.rows());
   const Index bands = ceil_div(out.columns(), depth);
   // Neighbouring blocks take neighbouring bands of lines, so the transposed loads move forwards through memory.
-  const Index block = phases.open(bands * loop.parts(schedule.steps), min(out.rows(), schedule.steps * edge) * depth);
+  const Index block =
+      phases.open(bands * loop.parts(schedule.steps), min(out.rows(), Index(schedule.steps) * edge) * depth);
   const Index top = depth * out.define("band", bands, out.text(block % max(bands, 1)));
   const Index strip = out.define("strip", loop.parts(schedule.steps), out.text(block / max(bands, 1)));
   const VectorLoop part = loop.part(strip, schedule.steps);
@@ -60,7 +61,7 @@ void print_tiled(Writer& out, Phases& phases) {
     }
     out.open("for (idx across = 0; across < {}; ++across)", step.count.empty() ? fmt::to_string(edge) : step.count);
     const Index row = step.first + out.variable("across", edge);
-    Streams(kernel, kColumn, schedule.transposed, {}).prefetch_exactly(out, row + 2 * edge, line);
+    Streams(kernel, kColumn, schedule.transposed, {}).prefetch_exactly(out, row + 2 * Index(edge), line);
     Body loads(out, {row, line, Points::Along::Columns, edge, full ? "" : "lines"});
     for (const ScalarId id : schedule.transposed) out.line("{}[tile][across] = {};", tiles(id, step), loads.vector(id));
     out.close();

@@ -51,7 +51,7 @@ template <class T, int N>
 INLINE Vec<T, N> load_where(const T* pointer, i64 first, Vec<bool, N> guard, i64 count = N) {
   if (count < N) guard.v &= nonnegative_ramp<N, -1>(count - 1).v;
   // The first element may lie outside the tensor, where C++ allows no pointer.
-  const T* place = (const T*)(u64(pointer) + first * sizeof(T));
+  const T* place = bits_as<const T*>(u64(pointer) + first * sizeof(T));
 #if VECTOR_BYTES == 64
   if constexpr (N >= 4 && N * sizeof(T) >= 16 && N * sizeof(T) <= 64) {
     u16 mask;

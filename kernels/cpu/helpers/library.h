@@ -5,7 +5,7 @@ extern "C" void* dlopen(const char* file, int mode);
 extern "C" void* dlsym(void* library, const char* name);
 
 // Looked up as the kernel loads, since linking to torch would take longer than compiling.
-inline void* symbol_in_torch(const char* name) {
+inline void* symbol_in_torch(const char* name) noexcept {
   constexpr int lazy = 1, only_if_loaded = 4;
   void* torch = dlopen("libtorch_cpu.so", lazy | only_if_loaded);
   return torch ? dlsym(torch, name) : nullptr;

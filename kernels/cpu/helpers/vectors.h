@@ -262,7 +262,7 @@ INLINE void store(T* pointer, Vec<T, N> x, i64 count) {
 // The address may lie outside the tensor, where C++ allows no pointer.
 template <class T>
 INLINE void prefetch(const T* pointer, idx element, int bytes_ahead) {
-  __builtin_prefetch((const void*)(u64(pointer) + element * sizeof(T) + bytes_ahead), 0, 2);
+  __builtin_prefetch(bits_as<const void*>(u64(pointer) + element * sizeof(T) + bytes_ahead), 0, 2);
 }
 
 //: accumulate
