@@ -35,6 +35,7 @@ CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUPOLA_CACHE_
 
 def run_here(options: argparse.Namespace, model: str, backend: str, caches: Path) -> None:
     os.environ.update({variable: str(caches / variable) for variable in CACHE_VARIABLES})
+    torch.set_num_threads(1)  # renews the pool here, where autograd's threads would race to do it
     name, _, mode = backend.partition(":")
     device, on_gpu = torch.get_device_module(options.device), options.device == "cuda"
     torch.manual_seed(0)

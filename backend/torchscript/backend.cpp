@@ -129,16 +129,15 @@ class Attributes {
   std::shared_ptr<std::set<at::Tensor, ByIdentity>> state_ = std::make_shared<std::set<at::Tensor, ByIdentity>>();
 };
 
-// Gives `wrapper` a method that has the backend run `original`.
-void add_method(const Module& wrapper, const torch::jit::Function& original) {
+// Gives `wrapper` a method that has the backend run `original`. Its handle is written in, to spare each call a look-up.
+void add_method(const Module& wrapper, const torch::jit::Function& original, int64_t position) {
   const auto graph = std::make_shared<torch::jit::Graph>();
   std::vector<c10::Argument> parameters = original.getSchema().arguments();
   parameters[0] = c10::Argument("self", wrapper.type());
   for (const c10::Argument& parameter : parameters) graph->addInput(parameter.name())->setType(parameter.type());
 
   JitValue* lowered = graph->insertGetAttr(graph->inputs()[0], kLoweredModule);
-  JitValue* handle =
-      graph->insert(c10::aten::__getitem__, {graph->insertGetAttr(lowered, "__handles"), original.name()});
+  JitValue* handle = graph->insertConstant(position);
   JitValue* inputs = graph->insertNode(graph->createList(c10::AnyType::get(), graph->inputs().slice(1)))->output();
   JitNode* call = graph->create(prim::CallMethod, {graph->insertGetAttr(lowered, "__backend"), handle, inputs});
   JitValue* outputs = graph->insertNode(call->s_(c10::attr::name, "execute"))->output()->setType(inputs->type());
@@ -182,7 +181,8 @@ struct Backend::Method {
 Backend::Backend() = default;
 Backend::~Backend() = default;
 
-// A handle is a position in methods_. Capsules would keep torch.jit.freeze from working on a parent.
+// A handle is a position in the specification, which saved modules rely on. Capsules would keep torch.jit.freeze from
+// working on a parent.
 c10::impl::GenericDict Backend::compile(c10::IValue processed, c10::impl::GenericDict specification) {
   module_ = std::move(processed);
   const Module module = module_.toModule();
@@ -229,8 +229,8 @@ torch::jit::Module lower_torchscript(const torch::jit::Module& module, const Opt
       torch::jit::detail::codegen_backend_module(torchscript::kBackendName, module, specification, type);
   for (const torch::jit::Method& method : module.get_methods()) {
     if (method.name().starts_with('_')) continue;
+    torchscript::add_method(wrapper, method.function(), static_cast<int64_t>(specification.size()));
     specification.insert(method.name(), torchscript::to_json(options));
-    torchscript::add_method(wrapper, method.function());
   }
   torch::jit::Module lowered = wrapper.attr(torchscript::kLoweredModule).toModule();
   lowered.run_method("__setstate__",
