@@ -45,6 +45,10 @@ LoweringOptions lowering_options(const Trace& trace, const Options& options, boo
   return lowering;
 }
 
+Plan plan_of(const Trace& trace, const LoweringOptions& lowering) {
+  return make_plan(lower(trace, lowering), [&](Place place) { return place.is_cuda() || lowering.target_at(place).is_cuda; });
+}
+
 Plan plan_or_report(const Trace& trace, const LoweringOptions& lowering, const Options& options) {
   const auto with_reproducer = [&](const std::exception& error) {
     const Sizes sizes = lowering.sizes.empty() ? trace.hints : lowering.sizes;
@@ -53,7 +57,7 @@ Plan plan_or_report(const Trace& trace, const LoweringOptions& lowering, const O
   };
   try {
     const Progress progress("fusing a graph");
-    return make_plan(lower(trace, lowering));
+    return plan_of(trace, lowering);
   } catch (const Error& error) {
     throw Error(with_reproducer(error));
   } catch (const std::logic_error& bug) {
@@ -65,7 +69,7 @@ void compile_again(const Trace& trace, const Options& options, Sizes sizes) {
   if (sizes.size() != trace.hints.size()) fail("the graph has {} sizes, not {}", trace.hints.size(), sizes.size());
   LoweringOptions lowering = lowering_options(trace, options);
   lowering.sizes.assign(sizes.begin(), sizes.end());
-  const Plan plan = make_plan(lower(trace, lowering));
+  const Plan plan = plan_of(trace, lowering);
   std::deque<Variants> variants;
   for (const Kernel& kernel : plan.kernels) {
     if (kernel.rows.evaluate(sizes) > 0) variants.emplace_back(plan.graph, kernel, device_at(kernel.place));

@@ -16,7 +16,9 @@ Options resolved(Options options);
 // For the devices of this machine. `shipped_cpu_kernels` says that those will be at hand even if no host compiler is.
 LoweringOptions lowering_options(const Trace& trace, const Options& options, bool shipped_cpu_kernels = false);
 
-// Lowers, fuses and plans. If that fails, the error names a script that reproduces it.
+// Lowers, fuses and plans.
+Plan plan_of(const Trace& trace, const LoweringOptions& lowering);
+// The same. If that fails, the error names a script that reproduces it.
 Plan plan_or_report(const Trace& trace, const LoweringOptions& lowering, const Options& options);
 
 // What a reproducer runs: it plans, and builds the kernels at those sizes, for aligned pointers and for others.

@@ -20,6 +20,7 @@ std::string_view line_of(const Kernel& kernel) {
 std::string extent_of(const Kernel& kernel, Sizes sizes) {
   const int64_t rows = kernel.rows.evaluate(sizes);
   const int64_t columns = kernel.columns.evaluate(sizes);
+  if (!kernel.parts.empty()) return fmt::format("{} in {} parts", counted(rows, "element"), kernel.parts.size());
   if (kernel.kind == KernelKind::Pointwise) return counted(rows, "element");
   if (kernel.kind != KernelKind::Matmul) {
     return fmt::format("{} of {}", counted(rows, line_of(kernel)), columns);
@@ -44,6 +45,7 @@ void add_cuda_layout(const Kernel& kernel, const Schedule& schedule, std::vector
 }
 
 std::string reason_for_persistent(const Kernel& kernel, const Schedule& schedule, const Target& target) {
+  if (schedule.run > 0) return "A row fits the registers, beside the sums over rows that are taken from the same read.";
   if (std::ranges::count(kernel.scalars, ScalarKind::Reduce, &Scalar::kind) == 0) {
     return "Some values are the same along a row, so they are computed once for each row.";
   }
@@ -75,6 +77,7 @@ std::string reason_for_schedule(const Kernel& kernel, const Schedule& schedule, 
   const int64_t columns = kernel.columns.evaluate(sizes);
   switch (schedule.family) {
     case Family::Pointwise: return "Nothing is reduced, so each element is computed by itself.";
+    case Family::MultiTensor: return "Many sets of tensors get the same work, so they share a launch.";
     case Family::Tiled:
       return fmt::format("It reads {} across the order that it writes in, so it works in tiles.",
                          counted(std::ssize(schedule.transposed), "operand"));

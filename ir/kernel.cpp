@@ -27,6 +27,7 @@ std::string text_of(const Scalar& scalar) {
     case ScalarKind::Map: return std::string(name_of(scalar.op));
     case ScalarKind::Require: return "require";
     case ScalarKind::Reduce: return fmt::format("reduce {}", name_of(scalar.fold));
+    case ScalarKind::Total: return "total";
     case ScalarKind::Scan: break;
   }
   return fmt::format("scan {}", name_of(scalar.fold));
@@ -101,6 +102,15 @@ std::vector<bool> reachable_from(const Kernel& kernel, std::vector<ScalarId> roo
   return reached;
 }
 
+std::vector<bool> after_totals(const Kernel& kernel) {
+  std::vector<bool> after;
+  for (const Scalar& scalar : kernel.scalars) {
+    const auto is_after = [&](ScalarId input) -> bool { return after[input]; };
+    after.push_back(scalar.kind == ScalarKind::Total || std::ranges::any_of(inputs_of(scalar), is_after));
+  }
+  return after;
+}
+
 std::string text_of(const Kernel& kernel) {
   std::string text = fmt::format("{} {} by {}\n", name_of(kernel.kind), kernel.rows.text(), kernel.columns.text());
   for (size_t id = 0; id < kernel.scalars.size(); ++id) {
@@ -118,8 +128,9 @@ std::string text_of(const Kernel& kernel) {
 
 std::vector<ScalarId> work_of(const Kernel& kernel, const Pass& pass) {
   std::vector<ScalarId> work;
-  work.reserve(pass.folds.size());
+  work.reserve(pass.folds.size() + pass.totals.size());
   for (const ScalarId fold : pass.folds) work.push_back(kernel.scalars[fold].operands[0]);
+  for (const ScalarId total : pass.totals) work.push_back(kernel.scalars[total].operands[0]);
   for (const int store : pass.stores) std::ranges::copy(inputs_of(kernel.stores[store]), std::back_inserter(work));
   return work;
 }
@@ -142,16 +153,20 @@ Stages stages_of(const Kernel& kernel) {
     if (scalar.kind == ScalarKind::Reduce || scalar.kind == ScalarKind::Scan) {
       pass(first).folds.push_back(static_cast<ScalarId>(known.size()));
     }
+    if (scalar.kind == ScalarKind::Total) {
+      pass(first).totals.push_back(stages.totals.emplace_back(static_cast<ScalarId>(known.size())));
+    }
     const bool reduces = scalar.kind == ScalarKind::Reduce;
     stages.per_column.push_back(per_column && !reduces);
     known.push_back(reduces ? first + 1 : first);
   }
 
+  const std::vector<bool> late = stages.totals.empty() ? std::vector<bool>(known.size()) : after_totals(kernel);
   std::vector<int> overwriting;
   for (int number = 0; number < static_cast<int>(kernel.stores.size()); ++number) {
     const Store& store = kernel.stores[number];
     if (!store.per_column) {
-      stages.row_stores.push_back(number);
+      (late[store.value] ? stages.total_stores : stages.row_stores).push_back(number);
       continue;
     }
     size_t first = 0;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,7 @@ enum class ScalarKind : uint8_t {
   Require,  // operands[0], after checking operands[1] wherever `guard` holds.
   Reduce,   // `fold` of operands[0] over all columns.
   Scan,     // `fold` of operands[0] over the columns up to this one.
+  Total,    // The sum of operands[0] over all rows, in a row kernel. It is known only once every row is done.
 };
 
 // One value at one point of a kernel's iteration space. In `index`, Role::Indirect variable k is scalar k.
@@ -54,6 +56,8 @@ struct Store {
   Update update = Update::Distinct;
   bool per_column = false;  // Else once for each row.
   bool in_place = false;    // The kernel may read this element's old value, through this buffer or another.
+
+  bool operator==(const Store&) const = default;
 };
 
 std::vector<ScalarId> inputs_of(const Store& store);
@@ -100,7 +104,11 @@ struct Kernel {
   std::vector<Scalar> scalars;  // Each comes after its inputs.
   std::vector<Store> stores;
   std::vector<int> origins;
+  // Pointwise: the sizes of several sets of tensors that get the same work, if any. They add up to `rows`. The scalars
+  // and stores are those of the first set, whose buffers are followed by as many for each of the others.
+  std::vector<Index> parts;
 
+  size_t buffers_in_part() const { return buffers.size() / std::max<size_t>(parts.size(), 1); }
   Index row() const { return Index::variable(Role::Loop, kRow, rows); }
   Index column() const { return Index::variable(Role::Loop, kColumn, columns); }
 };
@@ -111,12 +119,15 @@ std::vector<Index> indices_of(const Kernel& kernel);
 Kernel at_row(Kernel kernel, const Index& row);
 // Marks the given scalars and all that they are computed from.
 std::vector<bool> reachable_from(const Kernel& kernel, std::vector<ScalarId> roots);
+// Marks the totals and all that is computed from them.
+std::vector<bool> after_totals(const Kernel& kernel);
 std::string text_of(const Kernel& kernel);
 
 // One sweep over a row's columns.
 struct Pass {
   std::vector<ScalarId> row_values;  // The per-row scalars that its per-column work reads.
   std::vector<ScalarId> folds;       // The reductions or the scan that it feeds.
+  std::vector<ScalarId> totals;
   std::vector<int> stores;           // Per-column stores, by position in Kernel::stores.
 };
 
@@ -128,6 +139,8 @@ struct Stages {
   std::vector<bool> per_column;  // For each scalar.
   std::vector<Pass> passes;
   std::vector<int> row_stores;  // Done after the last pass.
+  std::vector<ScalarId> totals;
+  std::vector<int> total_stores;  // Done once for each column, after the last row.
 };
 
 Stages stages_of(const Kernel& kernel);

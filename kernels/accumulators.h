@@ -99,10 +99,18 @@ struct Deviation {
   Vec<T, 1> count;  // All lanes advance together.
 
   static INLINE Deviation start() { return {splat<N>(literal<T>(0)), splat<N>(literal<T>(0)), literal<T>(0)}; }
+  // A GPU's exact division has a branch, which would keep the next loads from starting.
+  INLINE Vec<T, 1> share_of_one() const {
+    if constexpr (sizeof(T) == 4) {
+      return fast_reciprocal(count);
+    } else {
+      return divide(literal<T>(1), count);
+    }
+  }
   INLINE void add(Vec<T, N> x, Vec<i64, N>) {
     count = cupola::add(count, literal<T>(1));
     const auto distance = sub(x, mean);
-    mean = fma(distance, splat<N>(divide(literal<T>(1), count)), mean);
+    mean = fma(distance, splat<N>(share_of_one()), mean);
     squares = fma(distance, sub(x, mean), squares);
   }
   INLINE void merge(const Deviation& other) {

@@ -47,6 +47,7 @@ struct KernelSource {
   std::vector<Parameter> parameters;
   std::vector<Phase> phases;
   Index workspace_bytes;
+  bool takes_table = false;  // CUDA: its one kernel parameter is an array of all the words.
 
   std::string text() const { return hardware + body; }
 };

@@ -44,7 +44,8 @@ size_t remember(const std::string& key, size_t winner) {
 }  // namespace
 
 TuningPolicy policy_of(const Options& options) {
-  const Effort effort = options.mode == Mode::MaxAutotune ? Effort::Many : Effort::Few;
+  const bool many = options.mode == Mode::MaxAutotune || options.mode == Mode::MaxAutotuneNoCudaGraphs;
+  const Effort effort = many ? Effort::Many : Effort::Few;
   return tuning_policy(options.autotune ? effort : Effort::None, options.deterministic.value_or(false));
 }
 

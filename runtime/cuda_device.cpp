@@ -101,6 +101,7 @@ class CudaDevice final : public Device {
 
   void launch(const Launch& launch, std::span<const uint64_t> words) const override {
     if (launch.blocks > std::numeric_limits<int32_t>::max()) fail("{} blocks are too many for a grid", launch.blocks);
+    // For a kernel that takes a table, the driver copies all the words from the first of these.
     c10::SmallVector<void*, 64> parameters;
     for (const uint64_t& word : words) parameters.push_back(const_cast<uint64_t*>(&word));
     static constexpr CudaDriver::LaunchAttribute kEarly = {CudaDriver::kProgrammaticStreamSerialization, {1}};

@@ -23,9 +23,9 @@ struct Option {
 constexpr std::array<std::pair<std::string_view, Mode>, 5> kModes = {{
     {"default", Mode::Default},
     {"lite", Mode::Default},
-    {"reduce-overhead", Mode::Default},
+    {"reduce-overhead", Mode::ReduceOverhead},
     {"max-autotune", Mode::MaxAutotune},
-    {"max-autotune-no-cudagraphs", Mode::MaxAutotune},
+    {"max-autotune-no-cudagraphs", Mode::MaxAutotuneNoCudaGraphs},
 }};
 
 bool is_none(const OptionValue& value) {
@@ -86,14 +86,16 @@ bool set_flag_or_none(Options& options, const OptionValue& value) {
 // Several names ask for this, so one that is False does not undo another.
 bool ask_for_max_autotune(Options& options, const OptionValue& value) {
   const std::optional<bool> flag = flag_in(value);
-  if (flag == true) options.mode = Mode::MaxAutotune;
+  if (flag == true) {
+    const bool replays = options.mode == Mode::ReduceOverhead || options.mode == Mode::MaxAutotune;
+    options.mode = replays ? Mode::MaxAutotune : Mode::MaxAutotuneNoCudaGraphs;
+  }
   return flag.has_value();
 }
 
-constexpr std::array<Option, 10> kOptions = {{
+constexpr std::array<Option, 12> kOptions = {{
     {{"mode", R"("default", "lite", "reduce-overhead", "max-autotune" or "max-autotune-no-cudagraphs")",
-      "Inductor's names. The first three time a few variants of long kernels, the others every variant. None captures "
-      "CUDA graphs for you"},
+      "Inductor's names. The first three time a few variants of long kernels, the others every variant"},
      get_mode,
      set_mode},
     {{"autotune", "True or False", "False times nothing, and takes every choice by rule"},
@@ -119,6 +121,12 @@ constexpr std::array<Option, 10> kOptions = {{
       "matmul. None is True in the max-autotune modes"},
      get_flag_or_none<&Options::move_bias>,
      set_flag_or_none<&Options::move_bias>},
+    {{"cuda_graphs", "None, True or False",
+      "Under torch.compile, records each graph's launches and replays them. None is True in the modes reduce-overhead "
+      "and max-autotune"},
+     get_flag_or_none<&Options::cuda_graphs>,
+     set_flag_or_none<&Options::cuda_graphs>},
+    {{"triton.cudagraphs", "True or False"}, nullptr, set_flag_or_none<&Options::cuda_graphs>},
     {{"max_autotune", "True or False"}, nullptr, ask_for_max_autotune},
     {{"max_autotune_pointwise", "True or False"}, nullptr, ask_for_max_autotune},
     {{"max_autotune_gemm", "True or False"}, nullptr, ask_for_max_autotune},

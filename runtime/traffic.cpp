@@ -35,8 +35,9 @@ int64_t bytes_moved(const Graph& graph, const Kernel& kernel, Sizes symbols) {
   int64_t bytes = 0;
   for (size_t i = 0; i < kernel.buffers.size(); ++i) {
     const Buffer& buffer = kernel.buffers[i];
+    const size_t role = i % kernel.buffers_in_part();
     const int64_t whole = buffer.by_value ? 0 : elements_in(graph[buffer.slot].type, symbols);
-    bytes += size_of(buffer.dtype) * (std::min(read[i], whole) + std::min(written[i], whole));
+    bytes += size_of(buffer.dtype) * (std::min(read[role], whole) + std::min(written[role], whole));
   }
   return bytes;
 }

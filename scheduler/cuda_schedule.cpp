@@ -8,39 +8,17 @@
 namespace cupola {
 namespace {
 
-constexpr int kColumnThreads = 256;
-constexpr int kMostColumnLanes = 16;  // Leaves 16 threads side by side, which read 256 bytes in a run.
-constexpr int64_t kLongestUnchunkedColumn = 256;
-constexpr int kShortestChunk = 128;
-constexpr int kMostChunks = 1024;
 constexpr int64_t kMostTilesInTurn = 4;  // Scanning these one after another is quicker than two more launches.
-
-// `lanes`, `chunk` and `final_lanes` fix the order of summation, so they follow from the column count alone.
-Schedule column_schedule(const Kernel& kernel, Sizes sizes) {
-  const int64_t rows = kernel.rows.evaluate(sizes);
-  const int64_t columns = kernel.columns.evaluate(sizes);
-  Schedule schedule{.family = Family::Column, .lanes = power_of_two_above(ceil_div(columns, 4), 1, kMostColumnLanes)};
-  if (columns > kLongestUnchunkedColumn) {
-    schedule.chunk = power_of_two_above(ceil_div(columns, kMostChunks), kShortestChunk, 1 << 30);
-    schedule.final_lanes = power_of_two_above(ceil_div(ceil_div(columns, schedule.chunk), 4), 1, 64);
-  }
-  schedule.vector = std::min(vector_along_rows(kernel, sizes), kRowVector);
-  // Each reduction has an accumulator for every row of the vector.
-  const auto folds = std::ranges::count(kernel.scalars, ScalarKind::Reduce, &Scalar::kind);
-  while (schedule.vector > 1 && folds * schedule.vector > 32) schedule.vector /= 2;
-  if (rows < 64 && rows % schedule.vector != 0) schedule.vector = 1;
-  schedule.threads = power_of_two_above(ceil_div(rows, schedule.vector) * schedule.lanes, 64, kColumnThreads);
-  return schedule;
-}
 
 std::vector<Schedule> scan_schedules(const Kernel& kernel, const Target& target, Sizes sizes) {
   const int64_t vectors = ceil_div(kernel.columns.evaluate(sizes), kRowVector);
   // Across rows, neighbouring threads read neighbouring addresses only if each has a row of its own.
-  const int lanes = kernel.along_rows ? power_of_two_above(vectors, 1, 512) : vectors <= 32 ? 1 : 32;
-  const Schedule whole{
-      .family = Family::Scan, .vector = kRowVector, .threads = lanes <= 32 ? 128 : lanes, .lanes = lanes};
+  const int lanes = kernel.along_rows ? power_of_two_above(vectors, 1, knob("X_SCANL", 512)) : vectors <= 32 ? 1 : 32;
+  Schedule whole{.family = Family::Scan, .vector = kRowVector, .threads = lanes <= 32 ? 128 : lanes, .lanes = lanes};
+  if (target.architecture >= 90 && kernel.along_rows && vectors > 2 * lanes) whole.ahead = knob("X_SCAN", 2);
   if (lanes <= 32 || vectors <= kMostTilesInTurn * lanes) return {whole};
   Schedule tiled = whole;
+  tiled.ahead = 0;
   tiled.chunk = int64_t{lanes} * kRowVector;
   // A block for each tile reads the row twice, which pays only if the rows alone would leave the GPU idle.
   if (kernel.rows.evaluate(sizes) < target.multiprocessors) return {tiled, whole};
@@ -76,7 +54,7 @@ std::vector<Schedule> cuda_schedules(const Kernel& kernel, const Target& target,
   switch (kernel.kind) {
     case KernelKind::Pointwise: return cuda_pointwise_schedules(kernel, target, situation.sizes);
     case KernelKind::Row: return cuda_row_schedules(kernel, target, situation.sizes);
-    case KernelKind::Column: return {column_schedule(kernel, situation.sizes)};
+    case KernelKind::Column: return cuda_column_schedules(kernel, situation.sizes);
     case KernelKind::Matmul: return cuda_matmul_schedules(kernel, target, situation.sizes);
     case KernelKind::Scan: break;
   }

@@ -43,8 +43,8 @@ bool keeps_its_kind(const Kernel& kernel) {
 
 class Fuser {
  public:
-  Fuser(const Graph& graph, Storage& storage)
-      : graph_(graph), storage_(storage), writer_(graph.size(), -1), readers_(graph.size()) {}
+  Fuser(const Graph& graph, Storage& storage, const IsGpu& is_gpu)
+      : graph_(graph), storage_(storage), is_gpu_(is_gpu), writer_(graph.size(), -1), readers_(graph.size()) {}
 
   Fused run() {
     for (const NodeId id : visiting_order(graph_)) visit(id);
@@ -56,6 +56,7 @@ class Fuser {
     }
     // Last, because a row kernel has fewer partners to choose from.
     for (const auto& [first, second, reason] : refused_) try_to_fuse_by_rows(tasks_.find(first), tasks_.find(second));
+    for (const auto& [first, second, reason] : refused_) try_to_carry_totals(tasks_.find(first), tasks_.find(second));
     for (const auto& [first, second, reason] : refused_) try_to_share_a_launch(tasks_.find(first), tasks_.find(second));
     Fused fused{{}, final_refusals()};
     for (const TaskId id : tasks_.order()) fused.tasks.push_back(std::move(tasks_[id]));
@@ -190,6 +191,14 @@ class Fuser {
     if (merged) tasks_.join(first, second, std::move(*merged));
   }
 
+  void try_to_carry_totals(TaskId first, TaskId second) {
+    if (tasks_.waits_directly(first, second)) std::swap(first, second);
+    if (tasks_[first].kernel->kind == tasks_[second].kernel->kind || !is_gpu_(tasks_[first].kernel->place)) return;
+    if (tasks_[first].scatters || tasks_[second].scatters || tasks_.may_have_task_between(first, second)) return;
+    auto merged = merge_as_totals(*tasks_[first].kernel, *tasks_[second].kernel, storage_.owner, graph_.hints);
+    if (merged) tasks_.join(first, second, std::move(*merged));
+  }
+
   void try_to_share_a_launch(TaskId first, TaskId second) {
     if (first == second || tasks_[first].scatters || tasks_[second].scatters) return;
     if (tasks_.waits_directly(second, first) || tasks_.waits_directly(first, second)) return;
@@ -237,6 +246,7 @@ class Fuser {
 
   const Graph& graph_;
   Storage& storage_;
+  const IsGpu& is_gpu_;
   TaskGraph tasks_;
   TaskId next_task_ = 0;
   TaskId last_call_ = -1;
@@ -249,6 +259,6 @@ class Fuser {
 
 }  // namespace
 
-Fused fuse(const Graph& graph, Storage& storage) { return Fuser(graph, storage).run(); }
+Fused fuse(const Graph& graph, Storage& storage, const IsGpu& is_gpu) { return Fuser(graph, storage, is_gpu).run(); }
 
 }  // namespace cupola

@@ -88,4 +88,10 @@ int bytes_held(const Kernel& kernel, const Stages& stages) {
   return most;
 }
 
+int accumulator_bytes(const Kernel& kernel, ScalarId fold) {
+  const Scalar& scalar = kernel.scalars[fold];
+  if (scalar.fold == Fold::ArgMax || scalar.fold == Fold::ArgMin) return 16;
+  return size_of(scalar.dtype) * (scalar.fold == Fold::Deviation ? 3 : 1);
+}
+
 }  // namespace cupola

@@ -19,4 +19,7 @@ std::vector<ScalarId> shared_loads(const Kernel& kernel, const Stages& stages);
 // The most bytes that are held at once, for each column.
 int bytes_held(const Kernel& kernel, const Stages& stages);
 
+// An upper bound on sizeof of the accumulator of one lane.
+int accumulator_bytes(const Kernel& kernel, ScalarId fold);
+
 }  // namespace cupola

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "scheduler/cuda_schedule.h"
 #include "scheduler/kernel_builder.h"
 #include "scheduler/schedule.h"
 #include "scheduler/step.h"
@@ -52,6 +53,7 @@ class Union {
     Transplant transplant(part, builder_, embedding.point);
     for (ScalarId id = 0; id < static_cast<ScalarId>(part.scalars.size()); ++id) {
       Scalar scalar = transplant.renamed(part.scalars[id]);
+      if (scalar.kind == ScalarKind::Reduce && part.kind != kernel().kind) scalar.kind = ScalarKind::Total;
       const bool loads = scalar.kind == ScalarKind::Load;
       if (const Store* store = loads ? store_to(scalar.buffer) : nullptr) {
         if (!(store->address == scalar.index)) return "one reads the other's result at a different element";
@@ -137,6 +139,36 @@ bool suits_rows(const Kernel& kernel, Sizes hints) {
                              [&](const Index& index) { return std::abs(step_along(kColumn, index, hints)) <= 1; });
 }
 
+// Every store of a column kernel that is not made at each point must become one of a total.
+bool only_stores_sums(const Kernel& column) {
+  const std::vector<ScalarId> folds = stages_of(column).passes.at(0).folds;
+  const auto is_sum = [&](ScalarId id) { return column.scalars[id].fold == Fold::Sum; };
+  return std::ranges::all_of(folds, is_sum) && std::ranges::all_of(column.stores, [&](const Store& store) {
+           const std::vector<bool> reached = reachable_from(column, {store.value});
+           const bool summed = std::ranges::any_of(folds, [&](ScalarId id) -> bool { return reached[id]; });
+           return store.per_column || (summed && !store.in_place);
+         });
+}
+
+// What follows the totals runs when the rows are gone.
+bool totals_come_last(const Kernel& kernel) {
+  const std::vector<bool> late = after_totals(kernel);
+  std::vector<bool> of_row;
+  for (const Scalar& scalar : kernel.scalars) {
+    const std::vector<ScalarId> inputs = inputs_of(scalar);
+    const auto any_input = [&](const std::vector<bool>& marks) {
+      return std::ranges::any_of(inputs, [&](ScalarId id) -> bool { return marks[id]; });
+    };
+    const bool total = scalar.kind == ScalarKind::Total;
+    of_row.push_back(!total && (scalar.kind == ScalarKind::Reduce || uses(scalar.index, Role::Loop, kRow) || any_input(of_row)));
+    if (any_input(late) && (total || of_row.back())) return false;
+  }
+  return std::ranges::all_of(kernel.stores, [&](const Store& store) {
+    const bool waits = std::ranges::any_of(inputs_of(store), [&](ScalarId id) -> bool { return late[id]; });
+    return !waits || (late[store.value] && !store.per_column && !uses(store.address, Role::Loop, kRow));
+  });
+}
+
 }  // namespace
 
 Merged merge(const Kernel& first, const Kernel& second, const std::vector<NodeId>& owner) {
@@ -162,6 +194,20 @@ std::optional<Kernel> merge_by_rows(const Kernel& first, const Kernel& second, c
   Merged merged = merge_into(space, first, {}, second, {{space.element, 0}, true}, owner);
   Kernel* kernel = std::get_if<Kernel>(&merged);
   return kernel != nullptr && suits_rows(*kernel, hints) ? std::optional(std::move(*kernel)) : std::nullopt;
+}
+
+std::optional<Kernel> merge_as_totals(const Kernel& first, const Kernel& second, const std::vector<NodeId>& owner,
+                                      Sizes hints) {
+  const bool row_first = first.kind == KernelKind::Row;
+  const Kernel& row = row_first ? first : second;
+  const Kernel& column = row_first ? second : first;
+  if (row.kind != KernelKind::Row || column.kind != KernelKind::Column || !(row.place == column.place)) return {};
+  if (!(row.rows == column.columns && row.columns == column.rows) || !only_stores_sums(column)) return {};
+  const Embedding turned{{row.column(), row.row()}};
+  Merged merged = merge_into(row, first, row_first ? Embedding() : turned, second, row_first ? turned : Embedding(), owner);
+  Kernel* kernel = std::get_if<Kernel>(&merged);
+  const bool pays = kernel != nullptr && totals_come_last(*kernel) && carries_totals_well(*kernel, hints);
+  return pays ? std::optional(std::move(*kernel)) : std::nullopt;
 }
 
 }  // namespace cupola

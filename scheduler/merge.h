@@ -19,4 +19,9 @@ Merged merge(const Kernel& first, const Kernel& second, const std::vector<NodeId
 std::optional<Kernel> merge_by_rows(const Kernel& first, const Kernel& second, const std::vector<NodeId>& owner,
                                     Sizes hints);
 
+// For a GPU's row kernel and a column kernel that sums over its rows, in either order: a row kernel with totals, such
+// as a norm's whole backward pass. Nothing if that would be slower at the sizes in `hints`.
+std::optional<Kernel> merge_as_totals(const Kernel& first, const Kernel& second, const std::vector<NodeId>& owner,
+                                      Sizes hints);
+
 }  // namespace cupola

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/deep_stack.h"
+#include "scheduler/batching.h"
 #include "scheduler/fusion.h"
 
 namespace cupola {
@@ -121,6 +122,7 @@ class Planner {
   NodeId choose_reuse(Kernel& kernel, Store& store, int position) const {
     // All the threads of a row read its values, so only the owner of a column can overwrite one.
     if (!store.per_column && kernel.kind != KernelKind::Pointwise) return kNoNode;
+    if (!kernel.parts.empty()) return kNoNode;
     if (store.guard != kNoScalar) return kNoNode;  // Points that store nothing may read what others overwrite.
     for (int buffer = 0; buffer < static_cast<int>(kernel.buffers.size()); ++buffer) {
       if (!may_overwrite(kernel, store, buffer, position)) continue;
@@ -150,12 +152,12 @@ class Planner {
 
 }  // namespace
 
-Plan make_plan(Graph graph) {
+Plan make_plan(Graph graph, const IsGpu& is_gpu) {
   Plan plan{std::move(graph)};
   Storage storage = choose_storage(plan.graph);
   Fused fused;
-  with_deep_stack([&] { fused = fuse(plan.graph, storage); });
-  Planner(plan, storage).lay_out(std::move(fused.tasks));
+  with_deep_stack([&] { fused = fuse(plan.graph, storage, is_gpu); });
+  Planner(plan, storage).lay_out(batch_alike(std::move(fused.tasks), plan.graph, storage, is_gpu));
   plan.slot_of = std::move(storage.slot_of);
   plan.refusals = std::move(fused.refusals);
   std::ranges::copy(plan.graph.refusals, std::back_inserter(plan.refusals));

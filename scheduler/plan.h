@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -38,7 +39,10 @@ struct Plan {
   std::vector<Refusal> refusals;
 };
 
+// Whether the kernels for a place are a GPU's.
+using IsGpu = std::function<bool(Place)>;
+
 // Fuses the graph into kernels, orders them among the calls, and gives each buffer the shortest life.
-Plan make_plan(Graph graph);
+Plan make_plan(Graph graph, const IsGpu& is_gpu = &Place::is_cuda);
 
 }  // namespace cupola

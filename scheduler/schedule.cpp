@@ -49,8 +49,8 @@ std::vector<std::pair<int, int>> useful_multiples(const Kernel& kernel, std::vec
 }  // namespace
 
 std::string_view name_of(Family family) {
-  return std::array{
-      "pointwise", "tiled", "persistent", "looped", "split", "column", "scan", "matmul"}[static_cast<size_t>(family)];
+  return std::array{"pointwise", "tiled", "persistent", "looped",      "split",
+                    "column",    "scan",  "matmul",     "multi-tensor"}[static_cast<size_t>(family)];
 }
 
 std::vector<Schedule> schedules_for(const Kernel& kernel, const Target& target, const Situation& situation) {
@@ -61,6 +61,10 @@ std::vector<Schedule> schedules_for(const Kernel& kernel, const Target& target, 
   for (Schedule& schedule : schedules) {
     schedule.wide = wide;
     schedule.aligned = target.is_cuda ? situation.aligned : std::vector<bool>(kernel.buffers.size());
+    // One text serves all the parts.
+    for (size_t i = kernel.buffers_in_part(); i < kernel.buffers.size(); ++i) {
+      if (!schedule.aligned[i]) schedule.aligned[i % kernel.buffers_in_part()] = false;
+    }
     if (schedule.vector > 1) schedule.multiples = useful_multiples(kernel, indices, schedule.vector, situation.sizes);
   }
   return schedules;

@@ -41,6 +41,7 @@ enum class Family : uint8_t {
   Column,
   Scan,
   Matmul,
+  MultiTensor,  // Pointwise, over the parts of a kernel that has them.
 };
 
 std::string_view name_of(Family family);
@@ -55,7 +56,9 @@ struct Schedule {
   int lanes = 1;        // The virtual lanes that share one reduction or scan. They fix its order.
   int cluster = 1;      // Blocks that share a persistent row.
   int64_t chunk = 0;    // Columns in each partial result of a column reduction; 0 if it has only one.
-  int final_lanes = 1;  // The lanes that share those partial results.
+  int64_t run = 0;      // CUDA: the terms of a column reduction, or of a total, that one thread adds in order.
+  int partials = 1;     // CUDA: a power of two that the number of partial results does not exceed.
+  int ahead = 0;        // CUDA: how many rows or tiles ahead the cache is asked to fetch; 0 for none.
   // Tiled: the transposed loads are contiguous along an axis of `tile_height` elements, `tile_stride` rows apart.
   Index tile_stride;
   Index tile_height;

@@ -36,6 +36,11 @@ def folds(x, axis):
     return x.sum(axis), x.amax(axis), x.argmin(axis), x.float().var(axis)
 
 
+def row_and_column_sums(x):
+    centred = x - x.amax(1, keepdim=True)
+    return centred, centred.sum(0), (x * x).sum(0) / 3
+
+
 PROGRAMS = {
     "pointwise": Program(
         lambda x: (torch.where(x > 1, x * x, -x) + x[0], x > 0, x.float()),
@@ -84,6 +89,17 @@ PROGRAMS = {
         lambda x: folds(x, -2),
         lambda: [randn(1000, 75, skew=1), randn(3, 50, 600, dtype=torch.bfloat16), randn(300, 8, dtype=torch.int16)],
         {"column"},
+    ),
+    "long_columns": Program(
+        lambda x: folds(x, 0), lambda: [randn(9001, 24, dtype=torch.bfloat16), randn(12, 40)], {"column"}
+    ),
+    "rows_with_totals": Program(
+        row_and_column_sums, lambda: [randn(2051, 264, dtype=torch.bfloat16), randn(2049, 1031, skew=1)], {"persistent"}
+    ),
+    "many_tensors": Program(
+        lambda x: x * x + 1,
+        lambda: [randn(size, skew=int(size == 5)) for size in (3000, 5, 2048, 77, 4097)] + [randn() for _ in range(5)],
+        {"multi-tensor"},
     ),
     "scans": Program(
         lambda x: (x.cumsum(-1), (x * 2).cumsum(0)),

@@ -10,7 +10,7 @@
 
 namespace cupola {
 
-enum class Mode : uint8_t { Default, MaxAutotune };
+enum class Mode : uint8_t { Default, MaxAutotune, ReduceOverhead, MaxAutotuneNoCudaGraphs };
 
 // std::monostate is Python's None.
 using OptionValue = std::variant<std::monostate, bool, std::string>;
@@ -23,6 +23,7 @@ struct Options {
   bool batch_invariant = false;
   std::optional<bool> fuse_attention;
   std::optional<bool> move_bias;
+  std::optional<bool> cuda_graphs;
 
   // Throws std::invalid_argument, which names the choices, for an unknown name or a value that does not fit.
   void set(std::string_view name, const OptionValue& value);

@@ -1,6 +1,6 @@
 // A block walks down the columns of a strip of rows, with an accumulator in memory for each vector of the strip.
 #include "kernels/cpu/families.h"
-#include "kernels/cpu/prefetch.h"
+#include "kernels/prefetch.h"
 
 namespace cupola {
 namespace {

@@ -5,7 +5,7 @@
 #include "scheduler/matmul.h"
 
 #include "kernels/cpu/families.h"
-#include "kernels/cpu/prefetch.h"
+#include "kernels/prefetch.h"
 
 namespace cupola {
 namespace {

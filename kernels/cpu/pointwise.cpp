@@ -1,5 +1,5 @@
 #include "kernels/cpu/families.h"
-#include "kernels/cpu/prefetch.h"
+#include "kernels/prefetch.h"
 
 namespace cupola {
 namespace {

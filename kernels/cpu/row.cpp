@@ -3,7 +3,7 @@
 #include <bit>
 
 #include "kernels/cpu/families.h"
-#include "kernels/cpu/prefetch.h"
+#include "kernels/prefetch.h"
 #include "scheduler/cpu_schedule.h"
 
 namespace cupola {

@@ -1,5 +1,7 @@
 #include "kernels/cuda/families.h"
 
+#include "kernels/prefetch.h"
+
 namespace cupola::cuda {
 
 std::string count_within(Writer& out, const Index& extent, const Index& first, int lanes) {
@@ -23,10 +25,14 @@ RowPlace place_in_row(Writer& out, int lanes, int threads) {
   return {std::move(row), std::move(player), ceil_div(out.rows(), rows)};
 }
 
-int accumulator_bytes(const Kernel& kernel, ScalarId fold) {
-  const Scalar& scalar = kernel.scalars[fold];
-  if (scalar.fold == Fold::ArgMax || scalar.fold == Fold::ArgMin) return 16;
-  return size_of(scalar.dtype) * (scalar.fold == Fold::Deviation ? 3 : 1);
+void prefetch_columns(Writer& out, const Index& row, const Index& column, const Index& count) {
+  std::vector<ScalarId> loads;
+  for (ScalarId id = 0; id < std::ssize(out.kernel().scalars); ++id) {
+    // The address of a guarded load may lie outside its tensor.
+    const Scalar& scalar = out.kernel().scalars[id];
+    if (scalar.kind == ScalarKind::Load && inputs_of(scalar).empty()) loads.push_back(id);
+  }
+  Streams(out.kernel(), kColumn, loads, {}).prefetch_span(out, row, column, min(count, out.columns() - column));
 }
 
 void Held::sweep(Writer& out, const EachStep& each_step, const std::vector<ScalarId>& keep,

@@ -18,9 +18,11 @@ struct Function {
 struct Printed {
   std::vector<Function> functions;
   Index workspace_bytes;
+  std::vector<Parameter> table;  // If it is not empty, the functions take just that, and not the writer's parameters.
 };
 
 Printed print_pointwise(Writer& out);
+Printed print_multi_tensor(Writer& out);
 Printed print_tiled(Writer& out);
 Printed print_row(Writer& out);  // Persistent or looped.
 Printed print_split(Writer& out);
@@ -43,8 +45,8 @@ struct RowPlace {
 };
 RowPlace place_in_row(Writer& out, int lanes, int threads);
 
-// An upper bound on sizeof of the accumulator of one lane.
-int accumulator_bytes(const Kernel& kernel, ScalarId fold);
+// Asks the cache for `count` columns, from this point on, of each tensor that the kernel streams in.
+void prefetch_columns(Writer& out, const Index& row, const Index& column, const Index& count);
 
 // Values that a thread keeps in arrays with an entry for each step.
 class Held {

@@ -8,6 +8,19 @@ INLINE void add_each(A& fold, const Vec<T, N>& v, idx column, int count = N) {
     if (lane < count) fold.add(pick(v, lane), literal<i64>(column + lane));
 }
 
+//: add_halves
+// For a vector of 16-bit floats, which can be compared in pairs before they are widened.
+template <bool LARGEST, class T, int N>
+INLINE void add_halves(Extreme<f32, 1, LARGEST>& fold, const Vec<T, N>& v, idx column, int count = N) {
+  if (count < N) return add_each(fold, cast<f32>(v), column, count);
+  Vec<T, 2> best = {v.cell[0]};
+  STEPS (N / 2 - 1) {
+    const Vec<T, 2> next = {v.cell[step + 1]};
+    best = LARGEST ? maximum(best, next) : minimum(best, next);
+  }
+  add_each(fold, cast<f32>(best), column);
+}
+
 //: each_word
 // The accumulator whose words are `change(word, number)` of this one's.
 template <class A, class Change>
@@ -76,20 +89,61 @@ INLINE void post_to_cluster(A* slot, const A& fold) {
   });
 }
 
-//: fold_down
-// Merges DEPTH accumulators that lie ACROSS threads apart into the first, by halves.
-template <int ACROSS, int DEPTH, class A>
-INLINE void fold_down(A& fold, u64* exchange) {
-  if constexpr (DEPTH > 1) {
-    constexpr u32 kHalf = ACROSS * DEPTH / 2;
-    const u32 thread = thread_index();
-    if (thread >= kHalf && thread < 2 * kHalf) scratch<A>(exchange)[thread - kHalf] = fold;
-    sync_block();
-    if (thread < kHalf) fold.merge(scratch<A>(exchange)[thread]);
-    sync_block();
-    fold_down<ACROSS, DEPTH / 2>(fold, exchange);
+//: fold_strided
+// The total of COUNT accumulators that lie `stride` apart, of which only the first `count` exist.
+template <int COUNT, class A>
+INLINE A fold_strided(const A* partials, idx stride, idx count) {
+  if constexpr (COUNT == 1) {
+    return count > 0 ? partials[0] : A::start();
+  } else if constexpr (COUNT <= 16) {
+    A first = fold_strided<COUNT / 2>(partials, stride, count);
+    first.merge(fold_strided<COUNT / 2>(partials + COUNT / 2 * stride, stride, count - COUNT / 2));
+    return first;
+  } else {
+    A total = A::start();
+    UNROLL(1)
+    for (idx first = 0; first < COUNT && first < count; first += COUNT / 2) {
+      total.merge(fold_strided<COUNT / 2>(partials + first * stride, stride, count - first));
+    }
+    return total;
   }
 }
+
+//: Sheet
+// A block's threads, ACROSS side by side and DEPTH deep. Each has an accumulator of N lanes, which is merged in depth.
+template <int ACROSS, int DEPTH, int N>
+struct Sheet {
+  static constexpr u32 kResults = ACROSS * N;
+  static constexpr u32 kPitch = kResults + (N == 1 && DEPTH > 32);  // Against conflicts among the banks.
+  static constexpr u32 kSharing = DEPTH < N ? 1 : DEPTH < 32 * N ? DEPTH / N : 32;  // The threads for each result.
+
+  // The result whose total this thread gets, and whether it is the one to store that.
+  static INLINE u32 result(int step = 0) { return (step * ACROSS * DEPTH + thread_index()) / kSharing; }
+  static INLINE bool leads(int step = 0) { return thread_index() % kSharing == 0 && result(step) < kResults; }
+
+  template <class A>
+  static INLINE auto lay_out(const A& fold, u64* exchange) {
+    const auto all = scratch<decltype(fold.lane(0))>(exchange);
+    sync_block();
+    LANES (N) all[thread_index() / ACROSS * kPitch + thread_index() % ACROSS * N + lane] = fold.lane(lane);
+    sync_block();
+    return all;
+  }
+  template <class A>
+  static INLINE A total(const A* all, int step = 0) {
+    constexpr int kEach = DEPTH / kSharing;
+    const A* mine = all + thread_index() % kSharing * kEach * kPitch + result(step) % kResults;
+    return fold_warp<kSharing>(fold_strided<kEach>(mine, kPitch, kEach));
+  }
+  // Stores the first `count` totals.
+  template <class A>
+  static INLINE void save(const A* all, A* totals, idx count) {
+    STEPS (DEPTH < N ? N / DEPTH : 1) {
+      const A one = total(all, step);
+      if (leads(step) && idx(result(step)) < count) totals[result(step)] = one;
+    }
+  }
+};
 
 //: scan_tile
 // The inclusive scan of the vectors of COUNT neighbouring threads, after `carry`, which then takes in their total.

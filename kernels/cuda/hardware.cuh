@@ -77,6 +77,22 @@ INLINE Words<4> read_ahead(const void* pointer) {
   return w;
 }
 
+//: fetch_to_cache
+// Starts to bring whole blocks of 16 bytes into L2. It needs sm_90.
+INLINE void fetch_to_cache(const void* pointer, int offset, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(static_cast<const u8*>(pointer) + offset), "r"(bytes));
+}
+
+//: TABLE pointer_in
+// A kernel's only parameter: words that it may index as it runs.
+template <int N> struct Table { u64 word[N]; };
+#define TABLE(count) const __grid_constant__ Table<count> table
+template <class T> INLINE T* pointer_in(u64 word) {
+  T* pointer = reinterpret_cast<T*>(word);
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
 //: read_remote
 // 16 aligned bytes of a shared object, from the copy that block `rank` of the cluster has.
 INLINE Words<4> read_remote(const void* object, int offset, u32 rank) {

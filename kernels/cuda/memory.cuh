@@ -66,6 +66,26 @@ INLINE Vec<T, N> load(const T* pointer, int count) {
   return v;
 }
 
+//: prefetch
+template <class T>
+INLINE void prefetch(const T* pointer, idx first, idx count) {
+  if (count <= 0) return;
+  const int skew = misalignment(pointer + first);
+  fetch_to_cache(pointer + first, -skew, (skew + count * sizeof(T) + 15) / 16 * 16);
+}
+
+//: line_of_block
+// The last of COUNT lines of WIDTH words whose first word is at most this block's number.
+template <int COUNT, int WIDTH>
+INLINE int line_of_block(const u64* words) {
+  int line = 0;
+  STEPS (8) {
+    const int next = line + (128 >> step);
+    if (128 >> step < COUNT && next < COUNT && u32(words[next * WIDTH]) <= block_index()) line = next;
+  }
+  return line;
+}
+
 //: word_of
 template <class T, int N>
 INLINE u32 word_of(const Vec<T, N>& v, int number) {

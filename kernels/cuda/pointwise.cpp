@@ -1,4 +1,4 @@
-// Pointwise kernels, flat or in tiles.
+// Pointwise kernels: flat, over many sets of tensors, or in tiles.
 #include "kernels/cuda/families.h"
 
 namespace cupola::cuda {
@@ -46,27 +46,69 @@ Index inside(Writer& out, const Side& side, const Index& position, int vector) {
   return unit * out.define(out.fresh(side.name), side.extent / unit, out.text((side.start + position) / unit));
 }
 
-}  // namespace
+Index blocks_for(const Index& elements, const Schedule& schedule) {
+  return ceil_div(ceil_div(elements, schedule.vector), int64_t{schedule.threads} * schedule.steps);
+}
 
-Printed print_pointwise(Writer& out) {
+// `block` is C++ for this block's number among those that share the elements.
+void print_flat(Writer& out, const Index& elements, std::string_view block) {
   const Schedule& schedule = out.schedule();
-  const Index vectors = ceil_div(out.rows(), schedule.vector);
+  const Index vectors = ceil_div(elements, schedule.vector);
   const int per_block = schedule.threads * schedule.steps;
   const auto each_step = [&](const std::function<void(Body&)>& work) {
     out.open("STEPS({})", schedule.steps);
     const std::string value =
-        fmt::format("idx(block_index()) * {} + step * {} + thread_index()", per_block, schedule.threads);
+        fmt::format("idx({}) * {} + step * {} + thread_index()", block, per_block, schedule.threads);
     const Index first = schedule.vector * out.define("at", vectors, value);
     if (vectors.known_multiple() % per_block != 0) out.line("if (at >= {}) continue;", out.text(vectors));
     Body body(out,
-              {first, 0, Points::Along::Rows, schedule.vector, count_within(out, out.rows(), first, schedule.vector)});
+              {first, 0, Points::Along::Rows, schedule.vector, count_within(out, elements, first, schedule.vector)});
     work(body);
     out.close();
   };
   Held held(schedule.steps);
   if (schedule.steps > 1) held.sweep(out, each_step, streamed_loads(out.kernel()));
   held.sweep(out, each_step, {}, [&](Body& body) { body.store(all_stores(out.kernel())); });
-  return {{{out.take_lines(), ceil_div(vectors, per_block), schedule.threads}}};
+}
+
+}  // namespace
+
+Printed print_pointwise(Writer& out) {
+  print_flat(out, out.rows(), "block_index()");
+  return {{{out.take_lines(), blocks_for(out.rows(), out.schedule()), out.schedule().threads}}};
+}
+
+// The table has a line for each part: its first block, its size, and the writer's parameters.
+Printed print_multi_tensor(Writer& out) {
+  const Kernel& kernel = out.kernel();
+  print_flat(out, out.variable("size", kernel.rows + 1), "block_index() - u32(line[0])");
+  const std::string work = out.take_lines();
+  const std::vector<Parameter>& parameters = out.parameters();
+  const size_t width = parameters.size() + 2;
+  out.line("const u64* const line = table.word + {0} * line_of_block<{1}, {0}>(table.word);", width, kernel.parts.size());
+  out.line("const idx size = idx(line[1]);");
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const std::string name = out.name_of(parameters[i]);
+    const Buffer& buffer = kernel.buffers.at(parameters[i].buffer);
+    if (buffer.by_value) {
+      out.line("const u64 {} = line[{}];", name, i + 2);
+    } else {
+      out.line("const auto {} = pointer_in<{}>(line[{}]);", name, name_of(buffer.dtype), i + 2);
+    }
+  }
+  Printed printed;
+  Index blocks = 0;
+  for (size_t part = 0; part < kernel.parts.size(); ++part) {
+    printed.table.push_back({Parameter::Kind::Size, -1, blocks});
+    printed.table.push_back({Parameter::Kind::Size, -1, kernel.parts[part]});
+    for (Parameter parameter : parameters) {
+      parameter.buffer += static_cast<int>(part * kernel.buffers_in_part());
+      printed.table.push_back(std::move(parameter));
+    }
+    blocks = blocks + blocks_for(kernel.parts[part], out.schedule());
+  }
+  printed.functions.push_back({out.take_lines() + work, blocks, out.schedule().threads});
+  return printed;
 }
 
 Printed print_tiled(Writer& out) {

@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/families.h"
 #include "kernels/prelude.h"
+#include "scheduler/cuda_schedule.h"
 
 namespace cupola {
 namespace {
@@ -11,6 +12,7 @@ namespace {
 cuda::Printed print_family(Writer& out, Kernel& kernel) {
   switch (out.schedule().family) {
     case Family::Pointwise: return cuda::print_pointwise(out);
+    case Family::MultiTensor: return cuda::print_multi_tensor(out);
     case Family::Tiled: return cuda::print_tiled(out);
     case Family::Persistent:
     case Family::Looped: return cuda::print_row(out);
@@ -60,14 +62,23 @@ KernelSource print_cuda_kernel(const Kernel& kernel, const Schedule& schedule, c
     parameters +=
         fmt::format("{}\n    {} {}", parameters.empty() ? "" : ",", type_of(out, parameter), out.name_of(parameter));
   }
-  const std::string_view wait = waits_for_predecessor(target) ? "  wait_for_predecessor();\n" : "";
+  if (!printed.table.empty()) {
+    source.takes_table = true;
+    source.parameters = printed.table;
+    parameters = fmt::format("TABLE({})", printed.table.size());
+  }
   std::string functions;
   for (const cuda::Function& function : printed.functions) {
     const std::string name =
         source.phases.empty() ? kernel.name : fmt::format("{}_{}", kernel.name, source.phases.size());
-    const std::string head = function.cluster > 1
+    std::string wait = waits_for_predecessor(target) ? "  wait_for_predecessor();\n" : "";
+    if (knob("X_TRIG2", 0) && &function != &printed.functions.back()) wait = "  asm volatile(\"griddepcontrol.launch_dependents;\");\n" + wait;
+    else if (knob("X_TRIG", 0)) wait = fmt::format("  if (gridDim.x <= {}) asm volatile(\"griddepcontrol.launch_dependents;\");\n", knob("X_TRIG", 0)) + wait;
+    std::string head = function.cluster > 1
                                  ? fmt::format("CLUSTER_KERNEL({}, {})", function.threads, function.cluster)
                                  : fmt::format("KERNEL({})", function.threads);
+    if (knob("X_MINB", 0) && source.phases.empty() && schedule.family == Family::Persistent && kernel.rows != 1 && (schedule.run > 0 || !knob("X_ONLYT", 0)))
+      head = fmt::format("extern \"C\" __global__ void {} __launch_bounds__({}, {}) /* sync_cluster */", function.cluster > 1 ? fmt::format("__cluster_dims__({})", function.cluster) : "", function.threads, knob("X_MINB", 0));
     functions += fmt::format("\n{} {}({}) {{\n{}{}}}\n", head, name, parameters, wait, function.lines);
     source.phases.push_back({name, function.blocks, function.threads, function.cluster});
   }

@@ -1,6 +1,9 @@
 // Reductions along rows. Vector v of a row goes to lane v % lanes, which adds its elements in order; then
 // neighbouring lanes are merged, pair by pair. The families differ only in who plays the lanes and what is kept.
-#include "kernels/cuda/families.h"
+#include <algorithm>
+
+#include "kernels/cuda/partials.h"
+#include "scheduler/cuda_schedule.h"
 #include "scheduler/holding.h"
 
 namespace cupola::cuda {
@@ -9,15 +12,25 @@ namespace {
 constexpr int kWarp = 32;
 constexpr int kFewRegisters = 48;  // Holding this many still leaves room for 1,024 threads or so.
 
+// The 16-bit value whose widened form a maximum or a minimum is taken of, if there is one.
+ScalarId compared_half(const Kernel& kernel, ScalarId fold) {
+  const Scalar& reduction = kernel.scalars[fold];
+  const Scalar& operand = kernel.scalars[reduction.operands[0]];
+  const bool compares = reduction.fold == Fold::Max || reduction.fold == Fold::Min;
+  const bool widens = operand.kind == ScalarKind::Map && operand.op == Op::Cast && operand.dtype == DType::F32;
+  return compares && widens && is_half(kernel.scalars[operand.operands[0]].dtype) ? operand.operands[0] : kNoScalar;
+}
+
 class Row {
  public:
   // The block takes `lanes` threads to a row.
-  Row(Writer& out, int lanes)
+  Row(Writer& out, int lanes) : Row(out, place_in_row(out, lanes, out.schedule().threads)) {}
+  Row(Writer& out, RowPlace place)
       : out_(out),
         kernel_(out.kernel()),
         schedule_(out.schedule()),
         vectors_(ceil_div(out.columns(), kRowVector)),
-        place_(place_in_row(out, lanes, schedule_.threads)),
+        place_(std::move(place)),
         per_row_(out, {place_.row, 0}),
         held_(schedule_.steps) {}
 
@@ -30,8 +43,8 @@ class Row {
     }
   }
 
-  // The lane's share of a pass, with the row in registers.
-  void held_pass(const Pass& pass, const Holding& holding) {
+  // The lane's share of a pass, with the row in registers. `meanwhile` is printed while the loads are under way.
+  void held_pass(const Pass& pass, const Holding& holding, const std::function<void()>& meanwhile) {
     start(pass);
     const auto each_step = [&](const std::function<void(Body&)>& work) {
       out_.open("STEPS({})", schedule_.steps);
@@ -42,7 +55,32 @@ class Row {
       out_.close();
     };
     held_.sweep(out_, each_step, holding.early);
+    meanwhile();
     held_.sweep(out_, each_step, holding.kept, [&](Body& body) { print_work(pass, body); });
+  }
+
+  // Memory would rest while the rows that fill a multiprocessor are being reduced. Each block asks for its share.
+  void prefetch() {
+    const int threads = std::min(schedule_.lanes, schedule_.threads);
+    const Index share = ceil_div(vectors_, schedule_.cluster) * kRowVector;
+    out_.open("if (player % {} == 0 && row + {} < {})", threads, schedule_.ahead, out_.text(out_.rows()));
+    const Index later = out_.define("later", out_.rows(), fmt::format("row + {}", schedule_.ahead));
+    prefetch_columns(out_, later, place_.player / threads * share, share);
+    out_.close();
+  }
+
+  // Left to the end, a load that the row's own stores need would keep the block's registers for as long as it takes.
+  void load_for_stores(const Stages& stages) {
+    std::vector<ScalarId> stored;
+    for (const int store : stages.row_stores) stored.push_back(kernel_.stores[store].value);
+    const std::vector<bool> needed = reachable_from(kernel_, stored);
+    std::vector<bool> waits = stages.per_column;
+    for (ScalarId id = 0; id < std::ssize(kernel_.scalars); ++id) {
+      const Scalar& scalar = kernel_.scalars[id];
+      for (const ScalarId input : inputs_of(scalar)) waits[id] = waits[id] || waits[input];
+      waits[id] = waits[id] || scalar.kind == ScalarKind::Reduce;
+      if (needed[id] && !waits[id] && scalar.kind == ScalarKind::Load) per_row_.value(id);
+    }
   }
 
   // The same, reading the row.
@@ -104,8 +142,13 @@ class Row {
 
   void print_work(const Pass& pass, Body& body) {
     for (const ScalarId fold : pass.folds) {
-      const std::string operand = body.vector(kernel_.scalars[fold].operands[0]);
-      out_.line("add_each(fold{}, {}, {}{});", fold, operand, out_.text(column_), count_.empty() ? "" : ", " + count_);
+      const ScalarId half = knob("X_HALF", 1) ? compared_half(kernel_, fold) : kNoScalar;
+      const std::string operand = body.vector(half != kNoScalar ? half : kernel_.scalars[fold].operands[0]);
+      out_.line("{}(fold{}, {}, {}{});", half != kNoScalar ? "add_halves" : "add_each", fold, operand,
+                out_.text(column_), count_.empty() ? "" : ", " + count_);
+    }
+    for (const ScalarId total : pass.totals) {
+      out_.line("fold{}[step].add({}, {{}});", total, body.vector(kernel_.scalars[total].operands[0]));
     }
     body.store(pass.stores);
   }
@@ -137,22 +180,22 @@ void load_shared_values_first(const Writer& out, const Stages& stages, std::vect
   }
 }
 
-}  // namespace
-
-Printed print_row(Writer& out) {
+void print_passes(Writer& out, Row& row, const Stages& stages) {
   const Schedule& schedule = out.schedule();
-  const Stages stages = stages_of(out.kernel());
   std::vector<Holding> holdings = holdings_of(out.kernel(), stages);
   const bool persistent = schedule.family == Family::Persistent;
-  if (persistent) load_shared_values_first(out, stages, holdings);
+  if (persistent && stages.totals.empty()) load_shared_values_first(out, stages, holdings);
   if (persistent) out.line("// The reduction block is {} elements.", schedule.lanes * schedule.steps * kRowVector);
   // No block may write to another's shared memory before that one has started.
   if (schedule.cluster > 1) out.line("cluster_arrive();");
-  Row row(out, schedule.lanes);
   for (size_t number = 0; number < stages.passes.size(); ++number) {
     const Pass& pass = stages.passes[number];
     if (persistent) {
-      row.held_pass(pass, holdings[number]);
+      row.held_pass(pass, holdings[number], [&] {
+        if (number > 0) return;
+        if (schedule.ahead > 0) row.prefetch();
+        if (knob("X_HOIST", 1)) row.load_for_stores(stages);
+      });
     } else {
       row.looped_pass(pass);
     }
@@ -160,6 +203,44 @@ Printed print_row(Writer& out) {
     row.publish(pass.folds);
   }
   row.store_row(stages.row_stores);
+}
+
+// The lanes take a run of rows in turn, so that their totals add up in the order of a column reduction.
+Printed print_runs_of_rows(Writer& out, const Stages& stages) {
+  const Schedule& schedule = out.schedule();
+  const int depth = schedule.threads / schedule.lanes;
+  const Index chunks = max(ceil_div(out.rows(), schedule.run * depth), 1);
+  const Index chunk = out.define("chunk", chunks, "block_index()");
+  const Index player = out.define("player", schedule.lanes, fmt::format("thread_index() % {}", schedule.lanes));
+  for (const ScalarId total : stages.totals) {
+    out.line("{} fold{}[{}] = {{}};", accumulator_type(out.kernel(), total, kRowVector), total, schedule.steps);
+  }
+  out.line("const idx first = (chunk * {} + thread_index() / {}) * {};", depth, schedule.lanes, schedule.run);
+  out.line("UNROLL(1)");
+  out.open("for (idx row = first; row < least(first + {}, {}); ++row)", schedule.run, out.text(out.rows()));
+  Row row(out, {out.variable("row", out.rows()), player, chunks});
+  print_passes(out, row, stages);
+  if (schedule.lanes > kWarp) out.line("sync_block();");
+  out.close();
+
+  Sheet sheet(out, stages.totals, schedule.lanes, depth, kRowVector);
+  const Partials partials(out, stages.totals, chunks, out.columns());
+  const Index first = out.variable("step", schedule.steps) * schedule.lanes * kRowVector;
+  out.open("STEPS({})", schedule.steps);
+  for (const ScalarId total : stages.totals) {
+    sheet.save(fmt::format("fold{}[step]", total), partials.pointer(total, chunk, first), out.columns() - first);
+  }
+  out.close();
+  return partials.finish(row.finish(), stages.total_stores);
+}
+
+}  // namespace
+
+Printed print_row(Writer& out) {
+  const Stages stages = stages_of(out.kernel());
+  if (!stages.totals.empty()) return print_runs_of_rows(out, stages);
+  Row row(out, out.schedule().lanes);
+  print_passes(out, row, stages);
   return {{row.finish()}};
 }
 

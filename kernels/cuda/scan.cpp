@@ -1,6 +1,7 @@
 // Scans along rows. A row is cut into tiles of one vector for each lane. The lanes scan a tile together, and its total
 // joins a carry. Whether one block walks all the tiles or each has its own, the totals are merged in the same order.
 #include "kernels/cuda/families.h"
+#include "scheduler/holding.h"
 
 namespace cupola::cuda {
 namespace {
@@ -21,6 +22,12 @@ class Tiles {
     Body per_row(out_, {place.row, 0});
     begin(per_row, accumulator_ + "::start()");
     out_.open("for (idx tile = 0; tile < {}; ++tile)", out_.text(count_));
+    if (const int ahead = out_.schedule().ahead; ahead > 0) {
+      const int64_t tile = int64_t{lanes_} * kRowVector;
+      out_.open("if (player == 0 && tile + {} < {})", ahead, out_.text(count_));
+      prefetch_columns(out_, place.row, tile * out_.define("later", count_, fmt::format("tile + {}", ahead)), tile);
+      out_.close();
+    }
     scan(place.row, per_row);
     store(place.row, per_row);
     out_.close();

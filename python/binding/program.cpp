@@ -1,11 +1,15 @@
 #include "runtime/program.h"
 
 #include <ATen/core/Tensor.h>
+#include <pybind11/stl.h>
+
+#include <bit>
 
 #include "backend/compile.h"
 #include "backend/trace_io.h"
 #include "python/binding/module.h"
 #include "python/binding/values.h"
+#include "runtime/capture.h"
 
 namespace cupola::binding {
 namespace {
@@ -53,12 +57,37 @@ py::list run(const Program& program, const py::list& inputs) {
   return to_list(std::move(values));
 }
 
+// All that a run depends on, apart from the tensors' contents: first their layouts and the numbers, then the addresses.
+std::pair<py::bytes, std::vector<uintptr_t>> signature_of(const py::list& inputs) {
+  std::vector<int64_t> words;
+  std::vector<uintptr_t> addresses;
+  addresses.reserve(inputs.size());
+  for (const py::handle object : inputs) {
+    const c10::IValue value = to_ivalue(object);
+    if (!value.isTensor()) {
+      words.push_back(value.isDouble() ? std::bit_cast<int64_t>(value.toDouble()) : value.toScalar().toLong());
+      addresses.push_back(0);
+      continue;
+    }
+    const at::Tensor& tensor = value.toTensor();
+    words.push_back(static_cast<int64_t>(tensor.key_set().raw_repr()));
+    words.insert(words.end(), tensor.sizes().begin(), tensor.sizes().end());
+    words.insert(words.end(), tensor.strides().begin(), tensor.strides().end());
+    addresses.push_back(tensor.has_storage() ? reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) : 0);
+  }
+  return {py::bytes(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t)), std::move(addresses)};
+}
+
 }  // namespace
 
 void bind_program(py::module_& module) {
   py::class_<Program, std::shared_ptr<Program>>(module, "Program", py::module_local())
       .def(py::init(&load))
-      .def("run", &run);
+      .def("run", &run)
+      .def("why_not_replayable", [](const Program& program) { return why_not_replayable(program.plan()); })
+      .def("gpu", [](const Program& program) { return gpu_of(program.plan()).index; })
+      .def("written_inputs", [](const Program& program) { return written_inputs(program.plan()); });
+  module.def("signature_of", &signature_of);
 }
 
 }  // namespace cupola::binding

@@ -3,8 +3,6 @@
 It rewrites Dynamo's graph, before autograd, so that the backward pass is fused too.
 """
 
-import operator
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from cupola._dynamo_graph import MODULES, argument, example, has_shape, name_of, writes_between
 
 # Torch's functions, Python's operators and methods go by one name, whether or not they work in place.
 SPELLINGS = {
@@ -24,7 +23,6 @@ SPELLINGS = {
     **dict.fromkeys(["to", "type", "type_as", "float", "half", "bfloat16", "contiguous", "clone"], "cast"),
     **{name: name for name in ("softmax", "dropout", "einsum")},
 }
-MODULES = {"torch", "torch.functional", "torch.nn.functional", "_operator"}
 # A score that is filled with this or less counts as masked out.
 HIDDEN = -1e4
 
@@ -47,7 +45,8 @@ class Attention:
 
 def fuse_attention(module: GraphModule) -> None:
     for node in list(module.graph.nodes):
-        if (attention := match(node)) and is_worth_fusing(attention) and not writes_meanwhile(attention):
+        attention = match(node)
+        if attention and is_worth_fusing(attention) and not writes_between(attention.nodes[-1], node, attention.nodes):
             replace(attention)
             module.recompile()
 
@@ -58,18 +57,6 @@ def kind_of(node: Any) -> str | None:
     if node.op == "call_function" and getattr(node.target, "__module__", None) in MODULES:
         return SPELLINGS.get(name_of(node))
     return SPELLINGS.get(name_of(node)) if node.op == "call_method" else None
-
-
-def name_of(node: Node) -> str:
-    return str(getattr(node.target, "__name__", node.target))
-
-
-def example(value: Any) -> Any:
-    return value.meta.get("example_value") if isinstance(value, Node) else value
-
-
-def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
-    return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
 
 
 def product_of(node: Any) -> Product | None:
@@ -155,30 +142,6 @@ def is_worth_fusing(attention: Attention) -> bool:
         and all(has_shape(example(node).shape, scores.shape) for node in inside)
         and all(has_shape(x.shape[:-2], scores.shape[:-2]) for x in operands)
     )
-
-
-def has_shape(sizes: Sequence[Any], wanted: Sequence[Any]) -> bool:
-    return len(sizes) == len(wanted) and statically_known_true(sym_eq(tuple(sizes), tuple(wanted)))
-
-
-def writes_meanwhile(attention: Attention) -> bool:
-    """Whether anything between the two products may change an operand, or a mode such as autocast."""
-    node = attention.nodes[-1]
-    while node is not attention.nodes[0]:
-        name = re.sub(r"^__(.*)__$", r"\1", name_of(node))
-        is_torchs = node.op == "call_method" or getattr(node.target, "__module__", None) in {*MODULES, "math"}
-        is_assignment = name == "setitem" or (name.startswith("i") and hasattr(operator, name[1:]))
-        writes = name.strip("_") != name or is_assignment or "out" in node.kwargs or node.kwargs.get("inplace")
-        # Torch's functions may also take `inplace` by position.
-        writes = writes or (getattr(node.target, "__module__", None) == F.__name__ and True in node.args)
-        if node in attention.nodes:
-            # Only a write to the scores themselves goes away with them.
-            if writes and node.args[0] not in attention.nodes:
-                return True
-        elif node.op.startswith("call") and (writes or not is_torchs):
-            return True
-        node = node.next
-    return False
 
 
 def replace(attention: Attention) -> None:

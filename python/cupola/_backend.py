@@ -16,8 +16,9 @@ from cupola import _C, _build
 from cupola._attention import fuse_attention
 from cupola._compiled import CompiledGraph
 from cupola._decompositions import decomposition_table
+from cupola._grouped_queries import fold_repeated_heads
 from cupola._logging import logger
-from cupola._options import parse_options, wants_rewrite
+from cupola._options import parse_options, wants
 from cupola._partition import partition
 from cupola._quant import unpack_options
 from cupola._reproducer import reproducible
@@ -41,17 +42,22 @@ def backend(
 def compile_graph(
     graph: GraphModule, example_inputs: Sequence[Any], settings: _C.Options, **aot_options: Any
 ) -> Callable[..., Any]:
-    was_traced = False
+    was_traced, replays = False, wants(settings, "cuda_graphs")
 
     def compile_forward(module: GraphModule, _inputs: Sequence[Any]) -> CompiledGraph:
         nonlocal was_traced
         was_traced = True
         compiled = translate(module, settings)
+        if replays:
+            compiled.replay_lending_from(first_saved_result(module))
         compiled.load()
         return compiled
 
     def compile_backward(module: GraphModule, _inputs: Sequence[Any]) -> CompiledGraph:
-        return translate(module, settings)
+        compiled = translate(module, settings)
+        if replays:
+            compiled.replay_lending_from(0)
+        return compiled
 
     config: Any = torch.compiler.config
     start = time.perf_counter()
@@ -82,8 +88,9 @@ def run_aot_autograd(
     **aot_options: Any,
 ) -> Callable[..., Any]:
     unpack_options(graph)
-    if wants_rewrite(settings, "fuse_attention"):
+    if wants(settings, "fuse_attention"):
         fuse_attention(graph)
+    fold_repeated_heads(graph)
     training = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in example_inputs)
     compiler = aot_autograd(
         fw_compiler=forward,
@@ -98,6 +105,13 @@ def run_aot_autograd(
         bundled_autograd_cache=True, force_non_lazy_backward_lowering=True, donated_buffer=True
     ):
         return compiler(graph, example_inputs)
+
+
+def first_saved_result(forward: GraphModule) -> int | None:
+    metadata = TracingContext.get().fw_metadata
+    results: Any = forward.graph.output_node().args[0]
+    first = metadata.num_forward if metadata else None
+    return first if first is not None and first < len(results) else None
 
 
 def without_donation(compiler: Callable[..., CompiledGraph]) -> Callable[..., CompiledGraph]:

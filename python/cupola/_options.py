@@ -6,6 +6,11 @@ from typing import Any
 
 from cupola import _C
 
+MODES_WITH = {
+    "fuse_attention": ("max-autotune", "max-autotune-no-cudagraphs"),
+    "move_bias": ("max-autotune", "max-autotune-no-cudagraphs"),
+    "cuda_graphs": ("max-autotune", "reduce-overhead"),
+}
 _already_ignored: set[str] = set()
 
 
@@ -21,10 +26,10 @@ def parse_options(options: Mapping[str, Any] | None, *, resolve: bool = True) ->
     return parsed
 
 
-def wants_rewrite(settings: _C.Options, name: str) -> bool:
-    """The rewrites that change rounding follow the mode, unless they are set."""
+def wants(settings: _C.Options, name: str) -> bool:
+    """For the options that follow the mode, unless they are set."""
     values = dict(settings.items())
-    return values["mode"] == "max-autotune" if values[name] is None else bool(values[name])
+    return values["mode"] in MODES_WITH[name] if values[name] is None else bool(values[name])
 
 
 def _ignore_inductors(names: list[str]) -> None:

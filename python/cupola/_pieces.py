@@ -141,13 +141,14 @@ def _compile(graph: GraphModule, inputs: Sequence[Any], settings: str) -> Piece:
     modes = (x.fake_mode for x in inputs if isinstance(x, FakeTensor))
     mode = next(modes, None) or FakeTensorMode(shape_env=_shape_env_of(inputs))
     chosen = json.loads(settings)
+    options = parse_options({**chosen["options"], "cuda_graphs": False})  # vLLM records its own.
     with (
         tracing(TracingContext(mode)),
         inductor_config.patch({FORM: chosen[FORM]}),
         functorch_config.patch(strict_autograd_cache=False),  # A piece that cannot be saved must still run.
     ):
         # Without ignore_shape_env, a concrete token count would become a symbol again.
-        return Piece(compile_graph(own, inputs, parse_options(chosen["options"]), ignore_shape_env=True), graph)
+        return Piece(compile_graph(own, inputs, options, ignore_shape_env=True), graph)
 
 
 def _shape_env_of(inputs: Sequence[Any]) -> Any:

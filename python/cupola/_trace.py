@@ -17,7 +17,8 @@ from cupola._C import Index, Kind, Options, Reference, Trace
 from cupola._compiled import CompiledGraph, Traced
 from cupola._host import HostCall, Slot, Subgraph
 from cupola._in_place import write_in_place
-from cupola._options import wants_rewrite
+from cupola._options import wants
+from cupola._padding import pad_matmuls
 from cupola._symbols import Symbols
 
 CPU = torch.device("cpu")
@@ -36,8 +37,9 @@ UNKNOWN = object()
 
 def translate(module: GraphModule, options: Options, *, keep_nodes: bool = False) -> CompiledGraph:
     _quant.inline_regions(module)
-    if wants_rewrite(options, "move_bias"):
+    if wants(options, "move_bias"):
         move_biases(module.graph)
+    pad_matmuls(module.graph)
     write_in_place(module.graph)
     return Translator(module, options, keep_nodes=keep_nodes).run()
 

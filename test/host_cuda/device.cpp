@@ -65,6 +65,7 @@ class HostDevice final : public Device {
     std::vector<std::string> words;
     words.reserve(source.parameters.size());
     for (size_t i = 0; i < source.parameters.size(); ++i) words.push_back(fmt::format("Word{{words[{}]}}", i));
+    if (source.takes_table) words = {"Table{words}"};
     for (const Phase& phase : source.phases) {
       text += fmt::format(
           "extern \"C\" UNCHECKED void {}(decltype(machine) gpu, const u64* words) {{ machine = gpu; cupola::{}({}); "

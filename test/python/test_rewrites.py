@@ -1,13 +1,16 @@
-"""The two rewrites that change rounding."""
+"""The rewrites of attention and matmuls."""
 
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import cupola
-from python.helpers import check
+from cupola import _padding
+from python.helpers import check, compiled
 
 FUSE, MOVE = {"fuse_attention": True}, {"move_bias": True}
 
@@ -84,3 +87,83 @@ def test_a_bias_goes_where_it_is_free(device):
     before, after = cupola.explain(program, args), cupola.explain(program, args, options=MOVE)
     assert (before.library_calls, len(before.kernels)) == (["aten::addmm", "aten::mm"], 2)
     assert (after.library_calls, len(after.kernels)) == (["aten::mm", "aten::addmm"], 1)
+
+
+def repeat_heads(x, times):
+    batch, heads, length, width = x.shape
+    return x[:, :, None].expand(batch, heads, times, length, width).reshape(batch, heads * times, length, width)
+
+
+def copies_keys(program, operands):
+    return any("[2, 6, 40, 16]" in text for step in cupola.explain(program, operands).steps for text in step.reads)
+
+
+@pytest.mark.parametrize("repeat", [repeat_heads, lambda x, times: x.repeat_interleave(times, dim=1)])
+@pytest.mark.parametrize("mask_shape", [None, (2, 1, 1, 40), (2, 1, 3, 40), (1, 6, 3, 40), (2, 6, 1, 40), (3, 40)])
+def test_grouped_queries_attend_without_a_copy_of_the_keys(device, repeat, mask_shape):
+    def program(q, k, v, mask):
+        return F.scaled_dot_product_attention(q.transpose(1, 2), repeat(k, 3), repeat(v, 3), mask, scale=0.3)
+
+    with torch.device(device):
+        q, k, v = (torch.randn(2, *sizes, 16, requires_grad=True) for sizes in [(3, 6), (2, 40), (2, 40)])
+        operands = q, k, v, mask_shape and torch.randn(mask_shape)
+    ours, eager = compiled(program)(*operands), program(*operands)
+    torch.testing.assert_close(ours, eager, check_stride=True)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), (q, k, v)) for y in (ours, eager)))
+    assert not copies_keys(program, operands)
+
+
+def test_heads_stay_repeated_where_folding_would_be_wrong():
+    def causal(q, k):
+        return F.scaled_dot_product_attention(q, repeat_heads(k, 3), repeat_heads(k, 3), is_causal=True)
+
+    def tiled(q, k):
+        k = k[:, None].expand(2, 3, 2, 40, 16).reshape(2, 6, 40, 16)
+        return F.scaled_dot_product_attention(q, k, k)
+
+    def overwritten(q, k):
+        k = k + 1
+        repeated = repeat_heads(k, 3)
+        k.zero_()
+        return F.scaled_dot_product_attention(q, repeated, repeated)
+
+    def updated(q, k):
+        repeated = repeat_heads(k, 3)
+        repeated[:, 0] = 1
+        return F.scaled_dot_product_attention(q, repeated, repeated)
+
+    operands = torch.randn(2, 6, 3, 16), torch.randn(2, 2, 40, 16)
+    for program in (causal, tiled, overwritten, updated):
+        torch.testing.assert_close(compiled(program)(*operands), program(*operands))
+        assert copies_keys(program, operands)
+
+
+def projection_and_gradients(x, w, b, gradient):
+    return torch.addmm(b, x, w.t()), gradient @ w, gradient.t() @ x
+
+
+def traced_for_a_gpu(tokens, width, vocabulary):
+    shapes = (tokens, width), (vocabulary, width), (vocabulary,), (tokens, vocabulary)
+    with FakeTensorMode():
+        module = make_fx(projection_and_gradients)(*(torch.empty(s, device="cuda", dtype=torch.half) for s in shapes))
+    _padding.pad_matmuls(module.graph)
+    module.recompile()
+    return module, shapes
+
+
+@pytest.mark.parametrize(("sizes", "pads"), [((4096, 768, 30522), 3), ((4, 768, 30522), 0), ((4096, 768, 30528), 0)])
+def test_only_large_matmuls_with_awkward_sizes_are_padded(sizes, pads):
+    graph = traced_for_a_gpu(*sizes)[0].graph
+    assert len(graph.find_nodes(op="call_function", target=torch.ops.aten.constant_pad_nd.default)) == pads
+
+
+@pytest.mark.parametrize("sizes", [(16, 8, 21), (5, 7, 9)])
+def test_padding_changes_no_result(monkeypatch, sizes):
+    monkeypatch.setattr(_padding, "FEWEST_PRODUCTS_PER_COPY", 0)
+    monkeypatch.setattr(_padding, "FEWEST_PRODUCTS", 0)
+    module, shapes = traced_for_a_gpu(*sizes)
+    for node in module.graph.nodes:
+        if node.target in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+            assert all(max(operand.meta["val"].stride()) % 8 == 0 for operand in (*node.args[-2:], node))
+    operands = [torch.randn(shape) for shape in shapes]
+    torch.testing.assert_close(module(*operands), projection_and_gradients(*operands), check_stride=True)

@@ -95,6 +95,13 @@ UNCHECKED INLINE Words<4> read_block(const void* pointer, int offset) {
   machine->check_bounds(place, 1);
   return *static_cast<const Words<4>*>(place);
 }
+INLINE void fetch_to_cache(const void* pointer, int offset, u32 bytes) {
+  read_block(pointer, offset);
+  read_block(pointer, offset + bytes - 16);
+}
+struct Table { const u64* word; };
+#define TABLE(count) const Table table
+template <class T> INLINE T* pointer_in(u64 word) { return reinterpret_cast<T*>(word); }
 UNCHECKED INLINE Words<4> read_remote(const void* object, int offset, u32 rank) {
   void* place = static_cast<u8*>(const_cast<void*>(object)) + offset;
   machine->check_alignment(place, 16);

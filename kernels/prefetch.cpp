@@ -1,4 +1,4 @@
-#include "kernels/cpu/prefetch.h"
+#include "kernels/prefetch.h"
 
 #include <algorithm>
 
@@ -48,13 +48,19 @@ void Streams::prefetch(Writer& out, const Index& row, const Index& column) const
 
 void Streams::prefetch_exactly(Writer& out, const Index& row, const Index& column) const { print(out, row, column, 0); }
 
-void Streams::print(Writer& out, const Index& row, const Index& column, int bytes_ahead) const {
+void Streams::prefetch_span(Writer& out, const Index& row, const Index& column, const Index& count) const {
+  print(out, row, column, count);
+}
+
+void Streams::print(Writer& out, const Index& row, const Index& column, const Index& amount) const {
   for (const auto& [buffer, address] : streams_) {
     const Index at = substitute(with_multiples(address, out.schedule()), [&](const Atom& atom) {
       const bool moves = atom.is_variable(Role::Loop) && atom.id <= kColumn;
       return moves ? std::optional(atom.id == kRow ? row : column) : std::nullopt;
     });
-    out.line("prefetch({}, {}, {});", out.pointer(buffer), out.text(at), bytes_ahead);
+    const std::string pointer = out.pointer(buffer);
+    const std::string element = out.text(at);
+    out.line("prefetch({}, {}, {});", pointer, element, out.text(amount));
   }
 }
 

@@ -6,8 +6,8 @@
 
 namespace cupola {
 
-// The loads and stores that walk through memory element by element. A core's own prefetcher stops at every page, and
-// rests while a kernel computes, so kernels ask for these ahead of time.
+// The loads and stores that walk through memory element by element. A CPU's own prefetcher stops at every page, and
+// on any device memory rests while a kernel computes, so kernels ask for these ahead of time.
 class Streams {
  public:
   // Those among the scalars that `roots` are computed from and among `stores`, as kRow or kColumn advances.
@@ -15,10 +15,12 @@ class Streams {
   // Those of the whole kernel.
   Streams(const Kernel& kernel, int variable);
 
-  // Asks for what they reach a little after this point.
+  // CPU: asks for what they reach a little after this point.
   void prefetch(Writer& out, const Index& row, const Index& column) const;
-  // Asks for just what they reach at this point.
+  // CPU: asks for just what they reach at this point.
   void prefetch_exactly(Writer& out, const Index& row, const Index& column) const;
+  // CUDA: asks for `count` elements of each, from this point on.
+  void prefetch_span(Writer& out, const Index& row, const Index& column, const Index& count) const;
 
  private:
   struct Stream {
@@ -28,7 +30,7 @@ class Streams {
     bool operator==(const Stream&) const = default;
   };
 
-  void print(Writer& out, const Index& row, const Index& column, int bytes_ahead) const;
+  void print(Writer& out, const Index& row, const Index& column, const Index& amount) const;
 
   std::vector<Stream> streams_;
 };

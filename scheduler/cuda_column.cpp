@@ -1,0 +1,62 @@
+#include <algorithm>
+
+#include "scheduler/cuda_schedule.h"
+#include "scheduler/holding.h"
+
+namespace cupola {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kMostAcross = 16;  // These read 256 bytes in a row.
+constexpr int64_t kLongestSingleRun = 16;
+constexpr int64_t kMostRuns = 16384;
+constexpr int kFewestPartials = 16;  // Fewer would only make more classes of sizes.
+// For all of a thread's accumulators, which are also laid out in shared memory one after another.
+constexpr int kMostAccumulatorBytes = 128;
+
+// It fixes the order of summation, so nothing but the number of terms may enter.
+int64_t run_length(int64_t terms) {
+  if (terms <= kLongestSingleRun) return kLongestSingleRun;
+  if (terms <= 256) return power_of_two_above(ceil_div(terms, 16), 4, 16);
+  if (knob("X_RUN", 0)) return knob("X_RUN", 0);
+  return terms <= 8192 ? 8 : power_of_two_above(ceil_div(terms, kMostRuns), 16, 1 << 30);
+}
+
+int vector_for(const Kernel& kernel, Sizes sizes) {
+  int bytes = 0;
+  const Stages stages = stages_of(kernel);
+  for (const ScalarId fold : stages.passes.at(0).folds) bytes += accumulator_bytes(kernel, fold);
+  int vector = std::min(vector_along_rows(kernel, sizes), kRowVector);
+  while (vector > 1 && bytes * vector > kMostAccumulatorBytes) vector /= 2;
+  const int64_t rows = kernel.rows.evaluate(sizes);
+  return rows < 64 && rows % vector != 0 ? 1 : vector;
+}
+
+}  // namespace
+
+void cut_into_runs(Schedule& schedule, int64_t terms, int depth) {
+  schedule.run = run_length(terms);
+  if (terms <= schedule.run * depth) return;
+  schedule.chunk = schedule.run * depth;
+  schedule.partials = power_of_two_above(ceil_div(terms, schedule.chunk), kFewestPartials, 1 << 30);
+}
+
+std::vector<Schedule> cuda_column_schedules(const Kernel& kernel, Sizes sizes) {
+  const int64_t terms = kernel.columns.evaluate(sizes);
+  const int64_t runs = ceil_div(terms, run_length(terms));
+  const int vector = vector_for(kernel, sizes);
+  const int64_t vectors = ceil_div(kernel.rows.evaluate(sizes), vector);
+  const auto with = [&](int most_across) {
+    const int threads = knob("X_THREADS", kThreads);
+    const int across = power_of_two_above(vectors, 1, most_across);
+    // When the lanes are merged, each of a vector's results needs a thread.
+    const int lanes = runs <= 1 ? 1 : power_of_two_above(runs, kRowVector, threads / across);
+    Schedule schedule{.family = Family::Column, .vector = vector, .lanes = lanes};
+    schedule.threads = power_of_two_above(vectors * lanes, 64, threads);
+    cut_into_runs(schedule, terms, lanes);
+    return schedule;
+  };
+  return {with(knob("X_ACROSS", kMostAcross))};
+}
+
+}  // namespace cupola
