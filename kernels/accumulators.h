@@ -100,23 +100,23 @@ struct Deviation {
 
   static INLINE Deviation start() { return {splat<N>(literal<T>(0)), splat<N>(literal<T>(0)), literal<T>(0)}; }
   // A GPU's exact division has a branch, which would keep the next loads from starting.
-  INLINE Vec<T, 1> share_of_one() const {
+  static INLINE Vec<T, 1> inverse(Vec<T, 1> x) {
     if constexpr (sizeof(T) == 4) {
-      return fast_reciprocal(count);
+      return fast_reciprocal(x);
     } else {
-      return divide(literal<T>(1), count);
+      return divide(literal<T>(1), x);
     }
   }
   INLINE void add(Vec<T, N> x, Vec<i64, N>) {
     count = cupola::add(count, literal<T>(1));
     const auto distance = sub(x, mean);
-    mean = fma(distance, splat<N>(share_of_one()), mean);
+    mean = fma(distance, splat<N>(inverse(count)), mean);
     squares = fma(distance, sub(x, mean), squares);
   }
   INLINE void merge(const Deviation& other) {
-    if (get(other.count, 0) == 0) return;
     const auto total = cupola::add(count, other.count);
-    const auto share = divide(other.count, total);
+    // An empty side must change no bit of the other.
+    const auto share = get(count, 0) == 0 ? literal<T>(1) : mul(other.count, inverse(total));
     const auto distance = sub(other.mean, mean);
     mean = fma(distance, splat<N>(share), mean);
     squares = fma(mul(distance, splat<N>(mul(count, share))), distance, cupola::add(squares, other.squares));

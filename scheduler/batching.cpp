@@ -4,8 +4,8 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <span>
-#include <unordered_map>
 #include <utility>
 
 namespace cupola {
@@ -47,42 +47,46 @@ Kernel joined(std::span<Task> tasks) {
   return all;
 }
 
+// The memory that a task touches, and whether it writes there.
+using Accesses = std::vector<std::pair<NodeId, bool>>;
+
 // Holds kernels back, in rounds that must follow each other, until something needs one of them to have run.
 class Batcher {
  public:
-  Batcher(const Graph& graph, const Storage& storage) : graph_(graph), storage_(storage), lasting_(graph.size()) {
+  Batcher(const Graph& graph, const Storage& storage, const IsGpu& is_gpu)
+      : graph_(graph), storage_(storage), is_gpu_(is_gpu), lasting_(graph.size()) {
     for (const NodeId id : graph.inputs) lasting_[id] = true;
     for (const NodeId id : graph.constants) lasting_[id] = true;
     for (const NodeId id : references_in(graph.outputs)) lasting_[storage.owner[storage.slot_of[id]]] = true;
   }
 
-  bool may_wait(const Kernel& kernel) const {
-    const bool small = kernel.rows.evaluate(graph_.hints) <= kLargestTemporary;
-    return small || std::ranges::all_of(kernel.buffers, [&](const Buffer& buffer) {
-             return lasting_[storage_.owner[buffer.slot]] || graph_[buffer.slot].type.rank() == 0;
-           });
-  }
-
-  // `form` is negative for a task that is not to be batched.
-  void add(Task task, int form) {
-    const int round = task.kernel ? first_free_round(*task.kernel) : 1;
-    if (form < 0) {
-      if (round > 0) flush();
-      done_.push_back(std::move(task));
-      return;
+  // Only the last of the tasks may be a call with effects, past which nothing moves.
+  void add_stretch(std::span<Task> tasks) {
+    std::vector<int> forms = forms_of(tasks);
+    std::set<NodeId> written;
+    for (const Task& task : tasks) {
+      for (const auto& [memory, writes] : accesses_of(task)) {
+        if (writes) written.insert(memory);
+      }
     }
-    for (const Buffer& buffer : task.kernel->buffers) {
-      Use& use = uses_[storage_.owner[buffer.slot]];
-      use.free_to_write = std::max(use.free_to_write, round + 1);
-      if (buffer.written) use.free_to_read = round + 1;
+    // Work on the inputs alone, such as casting weights, would else be needed before the next of its form is seen.
+    std::vector<size_t> later;
+    for (size_t i = 0; i < tasks.size(); ++i) {
+      if (forms[i] >= 0 && may_go_first(*tasks[i].kernel, written)) {
+        add(std::move(tasks[i]), forms[i]);
+      } else {
+        later.push_back(i);
+      }
     }
-    waiting_[{round, form}].push_back(std::move(task));
-  }
-
-  std::vector<Task> finish() {
+    const bool ends_in_call = !tasks.back().kernel && graph_[tasks.back().call].has_effects;
+    for (const size_t i : later) {
+      if (ends_in_call && i + 1 == tasks.size()) flush();
+      add(std::move(tasks[i]), forms[i]);
+    }
     flush();
-    return std::move(done_);
   }
+
+  std::vector<Task> finish() { return std::move(done_); }
 
  private:
   struct Use {
@@ -90,14 +94,71 @@ class Batcher {
     int free_to_write = 0;
   };
 
-  int first_free_round(const Kernel& kernel) const {
-    int round = 0;
-    for (const Buffer& buffer : kernel.buffers) {
-      const auto found = uses_.find(storage_.owner[buffer.slot]);
-      if (found == uses_.end()) continue;
-      round = std::max(round, buffer.written ? found->second.free_to_write : found->second.free_to_read);
+  Accesses accesses_of(const Task& task) const {
+    Accesses accesses;
+    if (task.kernel) {
+      for (const Buffer& buffer : task.kernel->buffers) accesses.emplace_back(storage_.owner[buffer.slot], buffer.written);
+      return accesses;
     }
-    return round;
+    const Node& call = graph_[task.call];
+    for (const NodeId id : call.operands) {
+      accesses.emplace_back(storage_.owner[storage_.slot_of[id]], std::ranges::count(call.mutated, id) > 0);
+    }
+    return accesses;
+  }
+
+  // Whether running it at another time costs no memory to speak of.
+  bool may_move(const Kernel& kernel) const {
+    const bool small = kernel.rows.constant() && kernel.rows.evaluate(graph_.hints) <= kLargestTemporary;
+    return small || std::ranges::all_of(kernel.buffers, [&](const Buffer& buffer) {
+             return lasting_[storage_.owner[buffer.slot]] || graph_[buffer.slot].type.rank() == 0;
+           });
+  }
+
+  bool may_go_first(const Kernel& kernel, const std::set<NodeId>& written) const {
+    const auto is_at_hand = [&](const Buffer& buffer) {
+      const Node& node = graph_[buffer.slot];
+      if (!buffer.written) return node.kind == NodeKind::Input && !written.contains(buffer.slot);
+      const bool is_fresh = node.kind == NodeKind::Materialize || node.kind == NodeKind::Map;
+      return is_fresh && product(node.type.sizes) == kernel.rows;
+    };
+    return kernel.rows.constant() && kernel.buffers.size() > kernel.stores.size() &&
+           std::ranges::all_of(kernel.buffers, is_at_hand);
+  }
+
+  // A number for each task, which is negative unless enough of them have its form.
+  std::vector<int> forms_of(std::span<const Task> tasks) const {
+    std::map<std::string, std::vector<size_t>> members;
+    for (size_t i = 0; i < tasks.size(); ++i) {
+      const std::optional<Kernel>& kernel = tasks[i].kernel;
+      if (kernel && !tasks[i].scatters && may_move(*kernel) && is_gpu_(kernel->place)) members[form_of(*kernel)].push_back(i);
+    }
+    std::vector<int> forms(tasks.size(), -1);
+    for (const auto& [form, positions] : members) {
+      if (form.empty() || positions.size() < kFewestParts) continue;
+      for (const size_t i : positions) forms[i] = static_cast<int>(positions.front());
+    }
+    return forms;
+  }
+
+  void add(Task task, int form) {
+    const Accesses accesses = accesses_of(task);
+    int round = 0;
+    for (const auto& [memory, writes] : accesses) {
+      const auto found = uses_.find(memory);
+      if (found != uses_.end()) round = std::max(round, writes ? found->second.free_to_write : found->second.free_to_read);
+    }
+    if (form < 0) {
+      if (round > 0) flush();
+      done_.push_back(std::move(task));
+      return;
+    }
+    for (const auto& [memory, writes] : accesses) {
+      Use& use = uses_[memory];
+      use.free_to_write = std::max(use.free_to_write, round + 1);
+      if (writes) use.free_to_read = round + 1;
+    }
+    waiting_[{round, form}].push_back(std::move(task));
   }
 
   void flush() {
@@ -110,35 +171,28 @@ class Batcher {
       }
     }
     waiting_.clear();
-    uses_ = {};
+    uses_.clear();
   }
 
   const Graph& graph_;
   const Storage& storage_;
+  const IsGpu& is_gpu_;
   std::vector<bool> lasting_;
   std::map<std::pair<int, int>, std::vector<Task>> waiting_;  // By round and form.
-  std::unordered_map<NodeId, Use> uses_;
+  std::map<NodeId, Use> uses_;
   std::vector<Task> done_;
 };
 
 }  // namespace
 
 std::vector<Task> batch_alike(std::vector<Task> tasks, const Graph& graph, const Storage& storage, const IsGpu& is_gpu) {
-  Batcher batcher(graph, storage);
-  // Nothing waits past a call, so a form is numbered anew after each.
-  std::map<std::pair<int, std::string>, int> numbers;
-  std::vector<int> forms;
-  std::vector<int> counts(tasks.size());
-  int calls = 0;
-  for (const Task& task : tasks) {
-    calls += task.kernel ? 0 : 1;
-    const bool waits = task.kernel && !task.scatters && batcher.may_wait(*task.kernel) && is_gpu(task.kernel->place);
-    std::string form = waits ? form_of(*task.kernel) : "";
-    forms.push_back(form.empty() ? -1 : numbers.try_emplace({calls, std::move(form)}, numbers.size()).first->second);
-    if (forms.back() >= 0) ++counts[forms.back()];
-  }
-  for (size_t i = 0; i < tasks.size(); ++i) {
-    batcher.add(std::move(tasks[i]), forms[i] >= 0 && counts[forms[i]] >= kFewestParts ? forms[i] : -1);
+  Batcher batcher(graph, storage, is_gpu);
+  const auto has_effects = [&](const Task& task) { return !task.kernel && graph[task.call].has_effects; };
+  for (auto first = tasks.begin(); first != tasks.end();) {
+    auto end = std::find_if(first, tasks.end(), has_effects);
+    if (end != tasks.end()) ++end;
+    batcher.add_stretch({first, end});
+    first = end;
   }
   return batcher.finish();
 }

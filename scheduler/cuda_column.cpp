@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 
 #include "scheduler/cuda_schedule.h"
 #include "scheduler/holding.h"
@@ -7,19 +8,21 @@ namespace cupola {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kMostAcross = 16;  // These read 256 bytes in a row.
 constexpr int64_t kLongestSingleRun = 16;
-constexpr int64_t kMostRuns = 16384;
+constexpr int64_t kMostRuns = 8192;
 constexpr int kFewestPartials = 16;  // Fewer would only make more classes of sizes.
 // For all of a thread's accumulators, which are also laid out in shared memory one after another.
 constexpr int kMostAccumulatorBytes = 128;
+constexpr int kMostBytesUnderWay = 128;  // For each thread.
 
 // It fixes the order of summation, so nothing but the number of terms may enter.
 int64_t run_length(int64_t terms) {
   if (terms <= kLongestSingleRun) return kLongestSingleRun;
   if (terms <= 256) return power_of_two_above(ceil_div(terms, 16), 4, 16);
   if (knob("X_RUN", 0)) return knob("X_RUN", 0);
-  return terms <= 8192 ? 8 : power_of_two_above(ceil_div(terms, kMostRuns), 16, 1 << 30);
+  // Long runs make few partial results, and many runs keep the GPU busy.
+  if (terms <= 32 * kMostRuns) return power_of_two_above(ceil_div(terms, 1024), 8, 32);
+  return power_of_two_above(ceil_div(terms, kMostRuns), 32, 1 << 30);
 }
 
 int vector_for(const Kernel& kernel, Sizes sizes) {
@@ -30,6 +33,13 @@ int vector_for(const Kernel& kernel, Sizes sizes) {
   while (vector > 1 && bytes * vector > kMostAccumulatorBytes) vector /= 2;
   const int64_t rows = kernel.rows.evaluate(sizes);
   return rows < 64 && rows % vector != 0 ? 1 : vector;
+}
+
+// How many columns a thread asks for before it uses the first.
+int loads_at_once(const Kernel& kernel, int vector) {
+  const int bytes = std::max(bytes_held(kernel, stages_of(kernel)) * vector, 1);
+  const int most = kernel.scalars.size() < 32 ? 8 : kernel.scalars.size() < 96 ? 4 : 1;
+  return std::clamp(static_cast<int>(std::bit_floor(static_cast<unsigned>(kMostBytesUnderWay / bytes))), 1, most);
 }
 
 }  // namespace
@@ -54,9 +64,14 @@ std::vector<Schedule> cuda_column_schedules(const Kernel& kernel, Sizes sizes) {
     Schedule schedule{.family = Family::Column, .vector = vector, .lanes = lanes};
     schedule.threads = power_of_two_above(vectors * lanes, 64, threads);
     cut_into_runs(schedule, terms, lanes);
+    schedule.steps = static_cast<int>(std::min<int64_t>(schedule.run, knob("X_BATCH", loads_at_once(kernel, vector))));
     return schedule;
   };
-  return {with(knob("X_ACROSS", kMostAcross))};
+  if (knob("X_ACROSS", 0)) return {with(knob("X_ACROSS", 0))};
+  // Threads side by side read 256 or 128 bytes in a row.
+  const Schedule wide = with(16);
+  const Schedule deep = with(8);
+  return wide == deep ? std::vector{wide} : std::vector{deep, wide};
 }
 
 }  // namespace cupola

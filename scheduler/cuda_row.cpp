@@ -9,7 +9,7 @@ namespace {
 constexpr int kWarp = 32;
 constexpr int kMostHeldSteps = 8;
 constexpr int kLargestCluster = 8;  // The most that every GPU with clusters allows.
-constexpr int kLargestBlock = 512;
+constexpr int kLargestBlock = 1024;
 constexpr int kSplitThreads = 256;
 // For a row and its totals. A thread may have 255.
 constexpr int kMostRegistersWithTotals = 160;
@@ -26,22 +26,31 @@ int lanes_for(int64_t vectors) {
   return power_of_two_above(ceil_div(vectors, 16), 4096, 1 << 19);
 }
 
-// Half of what a thread of such a block may have: the rest is for addresses and the values in flight.
-int registers_for_holding(int threads) { return std::min(65536 / threads, 256) / 2; }
+// Of what a thread of such a block may have, some is for addresses and the values in flight.
+int registers_for_holding(int threads) { return threads <= 256 ? 128 : threads <= 512 ? 64 : 40; }
 
 bool has(const Kernel& kernel, ScalarKind kind) { return std::ranges::count(kernel.scalars, kind, &Scalar::kind) > 0; }
 
-// The threads that go through a run of rows are few, so each asks for its next row.
+// The threads that go through a run of rows are few, so it may pay to ask for the next row early.
 std::vector<Schedule> schedules_with_totals(int64_t vectors, const Kernel& kernel, const Target& target, Sizes sizes) {
   const int lanes = lanes_for(vectors);
-  Schedule schedule{Family::Persistent, kRowVector, static_cast<int>(ceil_div(vectors, lanes)), std::max(lanes, lanes <= kWarp ? knob("X_TT", 128) : 0), lanes};
+  Schedule schedule{Family::Persistent, kRowVector, static_cast<int>(ceil_div(vectors, lanes)), lanes == kWarp ? 128 : lanes, lanes};
   cut_into_runs(schedule, kernel.rows.evaluate(sizes), schedule.threads / lanes);
   schedule.partials = std::max(schedule.partials, 4);
-  schedule.ahead = target.architecture >= 90 ? knob("X_TAHEAD", 1) : 0;
-  return {schedule};
+  if (target.architecture < 90) return {schedule};
+  Schedule fetching = schedule;
+  fetching.ahead = 1;
+  return lanes == kWarp ? std::vector{fetching, schedule} : std::vector{schedule, fetching};
 }
 
-std::vector<Schedule> schedules_with(int lanes, int64_t vectors, const Kernel& kernel, const Target& target) {
+// Few long rows fill a multiprocessor, and while they are being reduced they load nothing.
+int rows_ahead(const Kernel& kernel, const Target& target, int64_t vectors) {
+  if (target.architecture < 90) return 0;
+  const int64_t row_bytes = std::max(bytes_streamed(kernel), 1) * vectors * kRowVector;
+  return power_of_two_above(knob("X_AHEAD", 4) * (int64_t{1} << 20) / row_bytes, 1, 1 << 20) * (knob("X_AHEAD", 4) > 0) * 3 / 2;
+}
+
+std::vector<Schedule> schedules_with(int lanes, int64_t vectors, const Kernel& kernel, const Target& target, Sizes sizes) {
   int64_t steps = std::max<int64_t>(ceil_div(vectors, lanes), 1);
   // Fewer classes for a length that changes from call to call.
   if (!kernel.columns.constant()) steps = power_of_two_above(steps, 1, 1 << 30);
@@ -53,23 +62,41 @@ std::vector<Schedule> schedules_with(int lanes, int64_t vectors, const Kernel& k
     if (steps > knob("X_STEPS", kMostHeldSteps) || held_registers > registers_for_holding(threads)) return;
     if (cluster > (target.architecture >= 90 ? kLargestCluster : 1)) return;
     schedules.push_back({Family::Persistent, kRowVector, static_cast<int>(steps), threads, lanes, cluster});
-    if (target.architecture >= 90 && knob("X_AHEAD", 0)) {
-      schedules.back().ahead = std::max<int64_t>(1, knob("X_AHEAD", 0) * (int64_t{1} << 20) / (vectors * 16));
-    }
   };
+  const auto looped = [&] {
+    if (lanes <= kLargestBlock) schedules.push_back({Family::Looped, kRowVector, 1, lanes <= kWarp ? 128 : lanes, lanes});
+  };
+  const auto split = [&] {
+    if (lanes > 512) schedules.push_back({Family::Split, kRowVector, 1, kSplitThreads, lanes});
+  };
+  const int kind = lanes > 128 ? knob("X_KIND", 0) : 0;
+  if (kind == 1 && lanes <= 1024) persistent(lanes);
+  if (kind == 2) persistent(256);
+  if (kind == 3) looped();
+  if (kind == 4) split();
+  if (kind == 5) persistent(512);
+  if (kind == 6) persistent(1024);
+  if (kind && schedules.empty()) throw std::logic_error("no such kind");
   // Rows share a block only while they need no barrier.
-  if (lanes <= kWarp) {
+  if (kind) {
+  } else if (lanes <= kWarp) {
     for (const int threads : {128, 256}) persistent(threads);
-  } else {
+    looped();
+  } else if (kernel.rows.evaluate(sizes) < target.multiprocessors) {
     persistent(std::min(lanes, 256));
-    if (lanes > 256) persistent(kLargestBlock);
-    if (lanes > 256 && knob("X_PICK", -1) >= 0) persistent(128);
-  }
-  if (knob("X_PICK", -1) >= 0) return {schedules.at(knob("X_PICK", 0))};
-  if (lanes > kLargestBlock) {
-    schedules.push_back({Family::Split, kRowVector, 1, kSplitThreads, lanes});
+    if (lanes > 256) persistent(512);
+    split();
+    looped();
   } else {
-    schedules.push_back({Family::Looped, kRowVector, 1, lanes <= kWarp ? 128 : lanes, lanes});
+    // A cluster waits for room on several multiprocessors at once, and its barriers are slow.
+    if (lanes <= kLargestBlock) persistent(lanes);
+    if (lanes > 256) persistent(256);
+    if (lanes > 2048) persistent(512);
+    looped();
+    split();
+  }
+  for (Schedule& schedule : schedules) {
+    if (lanes >= 256 && schedule.family != Family::Split) schedule.ahead = rows_ahead(kernel, target, steps * lanes);
   }
   return schedules;
 }
@@ -77,7 +104,6 @@ std::vector<Schedule> schedules_with(int lanes, int64_t vectors, const Kernel& k
 }  // namespace
 
 bool carries_totals_well(const Kernel& kernel, Sizes hints) {
-  if (!knob("X_TOTALS", 1)) return false;
   if (!kernel.columns.constant() || kernel.rows.evaluate(hints) < kFewestRowsWithTotals) return false;
   const int64_t vectors = ceil_div(kernel.columns.evaluate(hints), kRowVector);
   const int lanes = lanes_for(vectors);
@@ -91,12 +117,12 @@ bool carries_totals_well(const Kernel& kernel, Sizes hints) {
 std::vector<Schedule> cuda_row_schedules(const Kernel& kernel, const Target& target, Sizes sizes) {
   const int64_t vectors = ceil_div(kernel.columns.evaluate(sizes), kRowVector);
   if (has(kernel, ScalarKind::Total)) return schedules_with_totals(vectors, kernel, target, sizes);
-  if (has(kernel, ScalarKind::Reduce)) return schedules_with(lanes_for(vectors), vectors, kernel, target);
+  if (has(kernel, ScalarKind::Reduce)) return schedules_with(lanes_for(vectors), vectors, kernel, target, sizes);
   // With no order to keep, a lane takes several vectors, to spread the cost of the row's own values.
   const int lanes = power_of_two_above(ceil_div(vectors, 4), 2, 256);
   std::vector<Schedule> schedules;
   for (const int each : {lanes, std::min(2 * lanes, 256), lanes / 2})
-    schedules.push_back(schedules_with(each, vectors, kernel, target)[0]);
+    schedules.push_back(schedules_with(each, vectors, kernel, target, sizes)[0]);
   return schedules;
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "scheduler/schedule.h"
+
 namespace cupola {
 namespace {
 
@@ -22,6 +24,18 @@ bool is_better_recomputed(const Kernel& kernel, const Scalar& scalar) {
 bool comes_from_far(const Kernel& kernel, const Scalar& scalar) {
   if (scalar.kind != ScalarKind::Load) return false;
   return kernel.rows == 1 || uses(scalar.index, Role::Loop, kRow) || !inputs_of(scalar).empty();
+}
+
+// Such as a weight for each channel of an image: one register serves a whole vector.
+bool is_same_in_vector(const Kernel& kernel, const Scalar& scalar) {
+  if (kernel.kind != KernelKind::Row || scalar.kind != ScalarKind::Load || !inputs_of(scalar).empty()) return false;
+  constexpr int kLane = kColumn + 1;
+  const Index column = kRowVector * Index::variable(Role::Loop, kColumn, ceil_div(kernel.columns, kRowVector)) +
+                       Index::variable(Role::Loop, kLane, kRowVector);
+  const Index address = substitute(scalar.index, [&](const Atom& atom) {
+    return atom.is_variable(Role::Loop) && atom.id == kColumn ? std::optional(column) : std::nullopt;
+  });
+  return !uses(address, Role::Loop, kLane);
 }
 
 std::vector<Life> lives_in(const Kernel& kernel, const Stages& stages) {
@@ -81,11 +95,19 @@ int bytes_held(const Kernel& kernel, const Stages& stages) {
       const bool waiting = life.born == pass ? life.early : life.born < pass && pass <= life.last_used;
       const DType dtype = kernel.scalars[id].dtype;
       // Only narrow floats share a register.
-      if (waiting) bytes += is_float(dtype) ? size_of(dtype) : std::max(size_of(dtype), 4);
+      if (waiting && !is_same_in_vector(kernel, kernel.scalars[id])) bytes += is_float(dtype) ? size_of(dtype) : std::max(size_of(dtype), 4);
     }
     most = std::max(most, bytes);
   }
   return most;
+}
+
+int bytes_streamed(const Kernel& kernel) {
+  int bytes = 0;
+  for (const Scalar& scalar : kernel.scalars) {
+    if (comes_from_far(kernel, scalar) && !is_same_in_vector(kernel, scalar)) bytes += size_of(scalar.dtype);
+  }
+  return bytes;
 }
 
 int accumulator_bytes(const Kernel& kernel, ScalarId fold) {

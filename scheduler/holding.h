@@ -19,6 +19,9 @@ std::vector<ScalarId> shared_loads(const Kernel& kernel, const Stages& stages);
 // The most bytes that are held at once, for each column.
 int bytes_held(const Kernel& kernel, const Stages& stages);
 
+// What is read for each element, apart from what all rows share.
+int bytes_streamed(const Kernel& kernel);
+
 // An upper bound on sizeof of the accumulator of one lane.
 int accumulator_bytes(const Kernel& kernel, ScalarId fold);
 

@@ -193,6 +193,10 @@ class Analysis {
       return true;
     }
 
+    // In the reduction's kernel, a gather such as a loss's has a thread for each element and hides behind other work.
+    const bool picks = node.kind == NodeKind::Reindex && elements_[id] < elements_[node.operands[0]];
+    if (picks && expense.reads_reduction) return true;
+
     const bool cheap = expense.instructions <= kCheap;
     if (demand.needs_memory) return !cheap || expense.bytes >= bytes_of(id);
     const double repeats = demand.elements / elements_[id];

@@ -1,27 +1,37 @@
 // Reductions across rows of memory. The columns are cut into runs of a fixed length, each of which one thread adds in
 // order. Then neighbouring runs are merged, pair by pair: those of a block at its end, and the rest in a second launch.
 #include "kernels/cuda/partials.h"
-#include "scheduler/cuda_schedule.h"
+#include "scheduler/holding.h"
 
 namespace cupola::cuda {
 namespace {
 
-void print_run(Writer& out, const Pass& pass, Points points, const Index& first) {
+void print_run(Writer& out, const Stages& stages, Points points, const Index& first) {
+  const Pass& pass = stages.passes.at(0);
   const Kernel& kernel = out.kernel();
   const Schedule& schedule = out.schedule();
   Body per_row(out, points);
   for (const ScalarId id : pass.row_values) per_row.value(id);
   const bool all_full = out.columns().range().low > 0 && out.columns().known_multiple() % (schedule.run * schedule.lanes) == 0;
-  out.line("UNROLL({})", kernel.scalars.size() < 24 ? knob("X_UNROLL", 8) : kernel.scalars.size() < 64 ? 4 : 1);
-  out.open("for (idx turn = 0; turn < {}; ++turn)",
-           out.text(all_full ? Index(schedule.run) : min(out.columns() - first, schedule.run)));
-  points.column = out.define("column", out.columns(), out.text(first) + " + turn");
-  Body body(out, points, &per_row);
-  for (const ScalarId fold : pass.folds) {
-    const std::string operand = body.vector(kernel.scalars[fold].operands[0]);
-    out.line("fold{}.add({}, {});", fold, operand, body.columns());
-  }
-  body.store(pass.stores);
+  out.line("UNROLL(1)");
+  out.open("for (idx turn = 0; turn < {}; turn += {})", schedule.run, schedule.steps);
+  const auto each_step = [&](const std::function<void(Body&)>& work) {
+    out.open("STEPS({})", schedule.steps);
+    points.column = out.define("column", out.columns(), out.text(first) + " + turn + step");
+    if (!all_full) out.line("if (column >= {}) continue;", out.text(out.columns()));
+    Body body(out, points, &per_row);
+    work(body);
+    out.close();
+  };
+  Held held(schedule.steps);
+  if (schedule.steps > 1) held.sweep(out, each_step, holdings_of(kernel, stages).at(0).early);
+  held.sweep(out, each_step, {}, [&](Body& body) {
+    for (const ScalarId fold : pass.folds) {
+      const std::string operand = body.vector(kernel.scalars[fold].operands[0]);
+      out.line("fold{}.add({}, {});", fold, operand, body.columns());
+    }
+    body.store(pass.stores);
+  });
   out.close();
 }
 
@@ -38,7 +48,7 @@ Printed print_column(Writer& out) {
   const Index blocks = product(grid);
 
   // Backwards: the cache holds the end of what the last kernel wrote, and the next one will ask for the start.
-  const Index block = out.define("block", blocks, knob("X_BACK", 1) ? out.text(blocks - 1) + " - block_index()" : "block_index()");
+  const Index block = out.define("block", blocks, out.text(blocks - 1) + " - block_index()");
   const std::vector<Index> place = unflatten(block, grid, all_axes(2));
   const Index chunk = out.define("chunk", chunks, out.text(place[0]));
   const Index strip = out.define("strip", grid[1], out.text(place[1]));
@@ -49,7 +59,7 @@ Printed print_column(Writer& out) {
     out.line("auto fold{} = {}::start();", fold, accumulator_type(out.kernel(), fold, schedule.vector));
   }
   out.open("if (at < {})", out.text(vectors));
-  print_run(out, pass, points, chunk * schedule.chunk + player * schedule.run);
+  print_run(out, stages, points, chunk * schedule.chunk + player * schedule.run);
   if (schedule.lanes == 1) {
     Body body(out, points);
     for (const ScalarId fold : pass.folds) body.bind(fold, {fmt::format("fold{}.result()", fold), schedule.vector});

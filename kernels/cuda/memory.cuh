@@ -104,6 +104,20 @@ INLINE u32 word_of(const Vec<T, N>& v, int number) {
 template <int A, class T, int N>
 INLINE void store(T* pointer, const Vec<T, N>& v) {
   constexpr int kWords = N * sizeof(T) / 4;
+#ifdef PAIRED
+  if constexpr (kWords == 8 && A == 16) {
+    const bool odd = thread_index() % 2;
+    Words<4> first, second;
+    LANES (4) {
+      const u32 other = shuffle_xor(odd ? word_of(v, lane) : word_of(v, lane + 4), 1);
+      first.word[lane] = odd ? other : word_of(v, lane);
+      second.word[lane] = odd ? word_of(v, lane + 4) : other;
+    }
+    write_words(pointer, odd ? -16 : 0, first);
+    write_words(pointer, odd ? 16 : 32, second);
+    return;
+  }
+#endif
   if constexpr (N > 1 && kWords >= 1 && A >= 4) {
     constexpr int kAtOnce = kWords < A / 4 ? kWords : A / 4;
     STEPS (kWords / kAtOnce) {

@@ -72,8 +72,7 @@ KernelSource print_cuda_kernel(const Kernel& kernel, const Schedule& schedule, c
     const std::string name =
         source.phases.empty() ? kernel.name : fmt::format("{}_{}", kernel.name, source.phases.size());
     std::string wait = waits_for_predecessor(target) ? "  wait_for_predecessor();\n" : "";
-    if (knob("X_TRIG2", 0) && &function != &printed.functions.back()) wait = "  asm volatile(\"griddepcontrol.launch_dependents;\");\n" + wait;
-    else if (knob("X_TRIG", 0)) wait = fmt::format("  if (gridDim.x <= {}) asm volatile(\"griddepcontrol.launch_dependents;\");\n", knob("X_TRIG", 0)) + wait;
+    if (knob("X_TRIG", 0)) wait = fmt::format("  if (gridDim.x <= {}) asm volatile(\"griddepcontrol.launch_dependents;\");\n", knob("X_TRIG", 0)) + wait;
     std::string head = function.cluster > 1
                                  ? fmt::format("CLUSTER_KERNEL({}, {})", function.threads, function.cluster)
                                  : fmt::format("KERNEL({})", function.threads);
@@ -84,6 +83,7 @@ KernelSource print_cuda_kernel(const Kernel& kernel, const Schedule& schedule, c
   }
   source.body = fmt::format("namespace cupola {{\nusing idx = {};\n{}{}}}\n", schedule.wide ? "i64" : "i32",
                             used_helpers(portable_helpers(), functions), functions);
+  if (knob("X_PAIR", 0)) source.body = "#define PAIRED\n" + source.body;
   source.hardware = used_helpers(embedded_file("cuda/hardware.cuh"), source.body);
   return source;
 }

@@ -142,7 +142,7 @@ class Row {
 
   void print_work(const Pass& pass, Body& body) {
     for (const ScalarId fold : pass.folds) {
-      const ScalarId half = knob("X_HALF", 1) ? compared_half(kernel_, fold) : kNoScalar;
+      const ScalarId half = compared_half(kernel_, fold);
       const std::string operand = body.vector(half != kNoScalar ? half : kernel_.scalars[fold].operands[0]);
       out_.line("{}(fold{}, {}, {}{});", half != kNoScalar ? "add_halves" : "add_each", fold, operand,
                 out_.text(column_), count_.empty() ? "" : ", " + count_);
@@ -194,9 +194,10 @@ void print_passes(Writer& out, Row& row, const Stages& stages) {
       row.held_pass(pass, holdings[number], [&] {
         if (number > 0) return;
         if (schedule.ahead > 0) row.prefetch();
-        if (knob("X_HOIST", 1)) row.load_for_stores(stages);
+        row.load_for_stores(stages);
       });
     } else {
+      if (number == 0 && schedule.ahead > 0) row.prefetch();
       row.looped_pass(pass);
     }
     row.merge_lanes(pass.folds, schedule.lanes);

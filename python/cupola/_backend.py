@@ -14,9 +14,9 @@ from torch.fx import GraphModule
 
 from cupola import _C, _build
 from cupola._attention import fuse_attention
+from cupola._attention_calls import adjust_attention_calls
 from cupola._compiled import CompiledGraph
 from cupola._decompositions import decomposition_table
-from cupola._grouped_queries import fold_repeated_heads
 from cupola._logging import logger
 from cupola._options import parse_options, wants
 from cupola._partition import partition
@@ -90,7 +90,7 @@ def run_aot_autograd(
     unpack_options(graph)
     if wants(settings, "fuse_attention"):
         fuse_attention(graph)
-    fold_repeated_heads(graph)
+    adjust_attention_calls(graph)
     training = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in example_inputs)
     compiler = aot_autograd(
         fw_compiler=forward,

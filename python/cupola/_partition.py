@@ -9,6 +9,7 @@ from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
 from cupola._losses import skip_one_hot_sums
@@ -33,6 +34,7 @@ def partition(joint: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> tuple
     skip_one_hot_sums(joint.graph)
     drop_unread_running_statistics(joint.graph)
     recompute_unpacked_weights(joint.graph)
+    narrow_pooling_indices(joint.graph)
     joint.recompile()
     return min_cut_rematerialization_partition(joint, inputs, **kwargs)
 
@@ -66,6 +68,22 @@ def drop_unread_running_statistics(graph: Graph) -> None:
             node.args = (*node.args[:3], None, None, *node.args[5:])
     for node in graph.find_nodes(op="call_function", target=aten.cudnn_batch_norm_backward.default):
         node.args = (*node.args[:3], None, None, *node.args[5:])
+
+
+def narrow_pooling_indices(graph: Graph) -> None:
+    """Max pooling's backward takes positions in a plane as int64, which is four times the size of a bf16 result."""
+    for node in graph.find_nodes(op="call_function", target=aten.max_pool2d_with_indices_backward.default):
+        arguments: Any = node.args
+        indices, (height, width) = arguments[-1], arguments[1].meta["val"].shape[-2:]
+        fitting = (t for t in (torch.int16, torch.int32) if statically_known_true(height * width <= torch.iinfo(t).max))
+        if len(indices.users) > 1 or (narrow := next(fitting, None)) is None:
+            continue
+        for dtype, place in ((narrow, indices.next), (torch.int64, node)):
+            with graph.inserting_before(place), indices.meta["val"].fake_mode:
+                source, indices = indices, graph.call_function(aten._to_copy.default, (indices,), {"dtype": dtype})
+                indices.meta = (node if place is node else source).meta | {"val": source.meta["val"].to(dtype)}
+        indices.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+        node.update_arg(len(arguments) - 1, indices)
 
 
 def recompute_unpacked_weights(graph: Graph) -> None:
