@@ -19,6 +19,9 @@ struct Points {
   // C++ for how many lanes exist, from 1 to `lanes`. Empty if all do.
   std::string count;
   Index spacing = 1;  // From one lane to the next.
+  // CUDA: how many threads of a warp have neighbouring vectors of one row, and C++ for whether all of those are full.
+  int threads = 1;
+  std::string all_full;
 };
 
 // Prints a kernel's scalars and stores at some points, for any device. Every value is a Vec<T, lanes>, or a Vec<T, 1>

@@ -138,6 +138,13 @@ void Body::print_whole_store(const Store& store, const Index& first) {
   if (store.update == Update::Add) {
     stored = fmt::format("add(load<{}, {}>({}{}), {})", points_.lanes, aligned, place, count, stored);
   }
+  const int bytes = points_.lanes * size_of(kernel_.buffers[store.buffer].dtype);
+  const bool in_pieces = aligned < kAlignment ? bytes >= kAlignment && points_.threads >= 8 && getenv("X_NOSHIFT") == nullptr : bytes == 2 * kAlignment && getenv("X_NOPAIR") == nullptr;
+  const bool follows_row = !uses(store.address - kernel_.column(), Role::Loop, kColumn) && inputs_of(store).size() == 1;
+  if (points_.threads > 1 && in_pieces && follows_row) {
+    out_.line("store_together<{}, {}>({}, {}, {}{});", points_.threads, aligned, points_.all_full, place, stored, count);
+    return;
+  }
   out_.line("{}store<{}>({}, {}{});", guarded(active(store.guard, 1)), aligned, place, stored, count);
 }
 

@@ -1,5 +1,7 @@
 #include "kernels/cuda/families.h"
 
+#include <algorithm>
+
 #include "kernels/prefetch.h"
 
 namespace cupola::cuda {
@@ -8,6 +10,15 @@ std::string count_within(Writer& out, const Index& extent, const Index& first, i
   if (extent.known_multiple() % lanes == 0) return "";
   out.line("const int count = least({}, {});", out.text(extent - first), lanes);
   return "count";
+}
+
+Points vector_of_row(Writer& out, const Index& row, int lanes) {
+  const Index column = kRowVector * out.variable("at", ceil_div(out.columns(), kRowVector));
+  Points points{row, column, Points::Along::Columns, kRowVector, count_within(out, out.columns(), column, kRowVector)};
+  points.threads = std::min(lanes, 32);
+  const bool always = out.columns().known_multiple() % (int64_t{points.threads} * kRowVector) == 0;
+  points.all_full = always ? "true" : fmt::format("(at | {}) < {}", points.threads - 1, out.text(out.columns() / kRowVector));
+  return points;
 }
 
 RowPlace place_in_row(Writer& out, int lanes, int threads) {

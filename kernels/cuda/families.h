@@ -36,6 +36,9 @@ Printed print_matmul(Writer& out, Kernel& kernel);
 // Declares how many of the `lanes` elements from `first` on lie below `extent`, for Points::count.
 std::string count_within(Writer& out, const Index& extent, const Index& first, int lanes);
 
+// The points of vector `at` of a row, which the caller has declared, and of which `lanes` threads have one each.
+Points vector_of_row(Writer& out, const Index& row, int lanes);
+
 // Declares `row` and `player` for a block whose threads take `lanes` at a time to a row, and ends the threads
 // that are left over. A row of more lanes than threads takes several blocks.
 struct RowPlace {

@@ -104,20 +104,6 @@ INLINE u32 word_of(const Vec<T, N>& v, int number) {
 template <int A, class T, int N>
 INLINE void store(T* pointer, const Vec<T, N>& v) {
   constexpr int kWords = N * sizeof(T) / 4;
-#ifdef PAIRED
-  if constexpr (kWords == 8 && A == 16) {
-    const bool odd = thread_index() % 2;
-    Words<4> first, second;
-    LANES (4) {
-      const u32 other = shuffle_xor(odd ? word_of(v, lane) : word_of(v, lane + 4), 1);
-      first.word[lane] = odd ? other : word_of(v, lane);
-      second.word[lane] = odd ? word_of(v, lane + 4) : other;
-    }
-    write_words(pointer, odd ? -16 : 0, first);
-    write_words(pointer, odd ? 16 : 32, second);
-    return;
-  }
-#endif
   if constexpr (N > 1 && kWords >= 1 && A >= 4) {
     constexpr int kAtOnce = kWords < A / 4 ? kWords : A / 4;
     STEPS (kWords / kAtOnce) {
@@ -142,6 +128,59 @@ INLINE void store(T* pointer, const Vec<T, N>& v, int count) {
   if (count >= N) return store<A>(pointer, v);
   LANES (N - 1)
     if (lane < count) pointer[lane] = get(v, lane);
+}
+
+//: store_together
+// Memory takes 32 bytes at a time. Two threads swap halves, so that each of their stores fills that much.
+template <class T, int N>
+INLINE void store_in_pairs(T* pointer, const Vec<T, N>& v) {
+  const bool odd = thread_index() % 2 != 0;
+  Words<4> first, second;
+  LANES (4) {
+    const u32 other = shuffle_xor(odd ? word_of(v, lane) : word_of(v, lane + 4), 1);
+    first.word[lane] = odd ? other : word_of(v, lane);
+    second.word[lane] = odd ? word_of(v, lane + 4) : other;
+  }
+  write_words(pointer, odd ? -16 : 0, first);
+  write_words(pointer, odd ? 16 : 32, second);
+}
+
+// Each thread takes the end of its neighbour's vector to fill an aligned block. Only the outermost store elements.
+template <int THREADS, int A, class T, int N>
+INLINE void store_shifted(T* pointer, const Vec<T, N>& v) {
+  constexpr int kWords = N * sizeof(T) / 4;
+  const u32 place = thread_index() % THREADS;
+  const int head = 16 - misalignment(pointer);  // The vector's bytes in its first block.
+  u32 words[kWords + 5] = {};
+  LANES (4) words[lane] = shuffle(word_of(v, kWords - 4 + lane), thread_index() - (place > 0));
+  LANES (kWords) words[4 + lane] = word_of(v, lane);
+  LANES (kWords + 1) words[lane] = head & 16 ? words[lane + 4] : words[lane];
+  LANES (kWords + 2) words[lane] = head & 8 ? words[lane + 2] : words[lane];
+  if constexpr (A < 8)
+    LANES (kWords + 1) words[lane] = head & 4 ? words[lane + 1] : words[lane];
+  if constexpr (A < 4)
+    LANES (kWords) words[lane] = funnel_right(words[lane], words[lane + 1], head % 4 * 8);
+  STEPS (kWords / 4) {
+    Words<4> block;
+    LANES (4) block.word[lane] = words[4 * step + lane];
+    if (step > 0 || place > 0 || head == 16) write_words(pointer, 16 * step + head - 16, block);
+  }
+  if (head == 16 || (place > 0 && place < THREADS - 1)) return;
+  LANES (N) {
+    const int byte = lane * sizeof(T);
+    if (place == 0 ? byte < head : byte >= 4 * kWords + head - 16) pointer[lane] = get(v, lane);
+  }
+}
+
+// For THREADS threads whose vectors follow each other in memory. `all_full` is the same throughout the warp.
+template <int THREADS, int A, class T, int N>
+INLINE void store_together(bool all_full, T* pointer, const Vec<T, N>& v, int count = N) {
+  if (!all_full) return store<A>(pointer, v, count);
+  if constexpr (A < 16) {
+    store_shifted<THREADS, A>(pointer, v);
+  } else {
+    store_in_pairs(pointer, v);
+  }
 }
 
 //: random_run

@@ -83,7 +83,6 @@ KernelSource print_cuda_kernel(const Kernel& kernel, const Schedule& schedule, c
   }
   source.body = fmt::format("namespace cupola {{\nusing idx = {};\n{}{}}}\n", schedule.wide ? "i64" : "i32",
                             used_helpers(portable_helpers(), functions), functions);
-  if (knob("X_PAIR", 0)) source.body = "#define PAIRED\n" + source.body;
   source.hardware = used_helpers(embedded_file("cuda/hardware.cuh"), source.body);
   return source;
 }

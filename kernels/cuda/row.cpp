@@ -130,13 +130,15 @@ class Row {
  private:
   // `at` must have been declared. The compiler does not see by itself that the first steps have only full vectors.
   void at_vector(const std::function<void(Body&)>& work, int64_t full_steps = 0) {
-    column_ = kRowVector * out_.variable("at", vectors_);
-    count_ = count_within(out_, out_.columns(), column_, kRowVector);
-    if (!count_.empty() && full_steps > 0) {
+    Points points = vector_of_row(out_, place_.row, schedule_.lanes);
+    if (!points.count.empty() && full_steps > 0) {
       out_.line("const int filled = step < {} ? {} : count;", full_steps, kRowVector);
-      count_ = "filled";
+      points.count = "filled";
     }
-    Body body(out_, {place_.row, column_, Points::Along::Columns, kRowVector, count_}, &per_row_);
+    if (full_steps > 0 && points.all_full != "true") points.all_full = fmt::format("step < {} || {}", full_steps, points.all_full);
+    column_ = points.column;
+    count_ = points.count;
+    Body body(out_, points, &per_row_);
     work(body);
   }
 

@@ -68,9 +68,7 @@ class Tiles {
 
   void at_vector(const Index& row, const Body& per_row, const std::function<void(Body&)>& work) {
     out_.open("if (at < {})", out_.text(vectors_));
-    const Index column = kRowVector * out_.variable("at", vectors_);
-    const std::string count = count_within(out_, out_.columns(), column, kRowVector);
-    Body body(out_, {row, column, Points::Along::Columns, kRowVector, count}, &per_row);
+    Body body(out_, vector_of_row(out_, row, lanes_), &per_row);
     work(body);
     out_.close();
   }
