@@ -7,11 +7,13 @@
 #include <cupola/compile.h>
 #include <cupola/model.h>
 #include <cupola/stats.h>
+#include <dlfcn.h>
 #include <fmt/format.h>
 #include <torch/csrc/jit/serialization/import.h>
 #include <torch/csrc/jit/serialization/pickle.h>
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <fstream>
 #include <future>
@@ -180,6 +182,54 @@ void measure_one_kernel(const std::string& stem, c10::Device device) {
   }
 }
 
+template <class... Arguments>
+auto driver_function(const char* name) {
+  void* const found = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
+  if (found == nullptr) throw std::runtime_error(fmt::format("the CUDA driver has no {}", name));
+  return [name, function = reinterpret_cast<int (*)(Arguments...)>(found)](Arguments... arguments) {
+    if (const int error = function(arguments...)) throw std::runtime_error(fmt::format("{} gave {}", name, error));
+  };
+}
+
+// Launches an empty kernel that takes two pointers, so many times. The device must have been used already.
+Runner bare_launches(int count) {
+  const char* const text = ".version 7.0\n.target sm_75\n.address_size 64\n.entry bare(.param .u64 x, .param .u64 y) { ret; }";
+  void* module = nullptr;
+  void* kernel = nullptr;
+  driver_function<void**, const char*>("cuModuleLoadData")(&module, text);
+  driver_function<void**, void*, const char*>("cuModuleGetFunction")(&kernel, module, "bare");
+  const auto launch = driver_function<void*, int, int, int, int, int, int, int, void*, void**, void**>("cuLaunchKernel");
+  return [=](const Values& inputs) {
+    void* address = inputs[0].toTensor().data_ptr();
+    std::array<void*, 2> parameters = {&address, &address};
+    for (int k = 0; k < count; ++k) launch(kernel, 1, 1, 1, 128, 1, 1, 0, nullptr, parameters.data(), nullptr);
+    return c10::IValue();
+  };
+}
+
+// Each link of the chain is a kernel, since a scan needs the whole of the one before.
+void measure_launches(c10::Device device) {
+  constexpr int kLinks = 50;
+  const auto chain = [](bool returns_all) {
+    return [compiled = cupola::compile([returns_all](at::Tensor x) {
+              std::vector<at::Tensor> results;
+              for (int k = 0; k < kLinks; ++k) {
+                x = x.cumsum(k % 2);
+                if (returns_all || k == kLinks - 1) results.push_back(x);
+              }
+              return c10::List<at::Tensor>(results);
+            })](const Values& x) { return c10::IValue(compiled(x[0].toTensor())); };
+  };
+  const Values inputs = {at::randn({32, 32}).to(device)};
+  std::vector<Form> forms = {{"bare cuLaunchKernel", bare_launches(kLinks)},
+                             {"into an intermediate", chain(false)},
+                             {"into a new tensor", chain(true)}};
+  time_in_turns(forms, inputs, device, 200, 4);
+  for (const Form& form : forms) {
+    fmt::print("  {:<28} {:.2f} us of host time for each launch\n", form.name, median(form.times) / kLinks);
+  }
+}
+
 int run(const std::vector<std::string>& words) {
   const c10::Device device = words.at(0) == "cpu" ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, 0);
   at::globalContext().setAllowTF32CuDNN(false);
@@ -189,6 +239,7 @@ int run(const std::vector<std::string>& words) {
     fmt::print("{} on {}\n", words[k], device.str());
     const bool finished = attempt(words[k], [&] {
       if (words[k] == "one_kernel") return measure_one_kernel(stem, device);
+      if (words[k] == "launches") return measure_launches(device);
       passed &= measure_model(stem, device);
     });
     passed &= finished;

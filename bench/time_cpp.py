@@ -3,7 +3,8 @@
 This script makes each model with random weights, as TorchScript and as a saved model, along with eager's results.
 Then it starts build/time_cpp (`make build TARGETS=time_cpp`), which loads each form, calls it from four threads at once
 on a stream each, and compares with eager. Only then does it time a batch of one, waiting for the device after each
-call, against the same module under the TorchScript interpreter. Last it times the host's share of a one-kernel program.
+call, against the same module under the TorchScript interpreter. Last it times the host's share of a one-kernel program
+and, on a GPU, of each launch in a chain of kernels.
 """
 
 import argparse
@@ -110,6 +111,8 @@ def main() -> None:
         sys.exit(f"{options.binary} is missing; run `make build TARGETS=time_cpp`")
     names = [name for name in (*CASES, ONE_KERNEL) if options.k in name]
     jobs = [(name, part) for part in ("saved", "script") for name in names if (name, part) != (ONE_KERNEL, "script")]
+    if options.device == "cuda" and options.k in "launches":
+        names.append("launches")
 
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="cupola-bench-") as folder:

@@ -60,7 +60,8 @@ IS(&Model::argument_names, const vector<string>& (Model::*)() const);
 LoadOptions loading{.device = c10::kCPU, .options = Options(), .trust_kernels = true};
 
 Options options{.mode = Mode::MaxAutotune, .autotune = false, .deterministic = std::nullopt, .batch_invariant = true,
-                .fuse_attention = std::nullopt, .move_bias = false};
+                .fuse_attention = std::nullopt, .move_bias = false, .cuda_graphs = true};
+Mode modes[] = {Mode::ReduceOverhead, Mode::MaxAutotuneNoCudaGraphs};
 static_assert(Options().mode == Mode::Default);
 IS(&Options::set, void (Options::*)(std::string_view, const OptionValue&));
 IS(&Options::items, vector<std::pair<string, OptionValue>> (Options::*)() const);

@@ -90,11 +90,11 @@ def test_bad_options_are_named(settings, message):
 
 def test_inductors_options_are_mapped_or_ignored_with_one_warning(monkeypatch):
     monkeypatch.setattr(cupola._options, "_already_ignored", set())
-    options = {"max_autotune": 1, "autotune": "Off", "triton.cudagraphs": True, "epilogue-fusion": False}
-    with pytest.warns(UserWarning, match="only Inductor has: triton.cudagraphs, epilogue-fusion") as caught:
+    options = {"max_autotune": 1, "autotune": "Off", "triton.unique_kernel_names": True, "epilogue-fusion": False}
+    with pytest.warns(UserWarning, match="only Inductor has: triton.unique_kernel_names, epilogue-fusion") as caught:
         parsed = [dict(cupola._options.parse_options(options).items()) for _ in range(2)]
     assert len(caught) == 1
-    assert (parsed[1]["mode"], parsed[1]["autotune"]) == ("max-autotune", False)
+    assert (parsed[1]["mode"], parsed[1]["autotune"]) == ("max-autotune-no-cudagraphs", False)
     check(lambda x: x + 1, (torch.randn(3),), options=options)
 
 

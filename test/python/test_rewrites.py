@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import cupola
+from conftest import needs_gpu
 from cupola import _padding
 from python.helpers import check, compiled
 
@@ -136,6 +137,17 @@ def test_heads_stay_repeated_where_folding_would_be_wrong():
     for program in (causal, tiled, overwritten, updated):
         torch.testing.assert_close(compiled(program)(*operands), program(*operands))
         assert copies_keys(program, operands)
+
+
+@needs_gpu
+def test_a_mask_that_is_expanded_along_the_keys_reaches_fused_attention():
+    def program(q, k, rows):
+        return F.scaled_dot_product_attention(q, k, k, rows.expand(2, 1, 32, 32))
+
+    with torch.device("cuda"):
+        operands = *torch.randn(2, 2, 4, 32, 64, dtype=torch.half), torch.ones(32, 1, dtype=torch.bool)
+    torch.testing.assert_close(compiled(program)(*operands), program(*operands), rtol=1e-2, atol=1e-2)
+    assert fuses(program, operands, None)
 
 
 def projection_and_gradients(x, w, b, gradient):

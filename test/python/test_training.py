@@ -32,6 +32,16 @@ def saved_by(fn, *args):
         return fn(*args), saved
 
 
+@pytest.mark.parametrize(("edge", "dtype"), [(181, torch.int16), (182, torch.int32)])
+def test_max_pooling_saves_narrow_indices(edge, dtype, device):
+    def pool(x):
+        return F.max_pool2d(x, 3, 2, 1)
+
+    x = torch.randn(1, 2, edge, edge, device=device, requires_grad=True)
+    check(pool, (x,))
+    assert [t.dtype for t in saved_by(compiled(pool), x)[1] if not t.is_floating_point()] == [dtype]
+
+
 def test_steps_follow_eager(device):
     model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.GELU(), nn.Linear(16, 5)).to(device)
     x, labels = torch.randn(12, 8, device=device), torch.randint(5, (12,), device=device)

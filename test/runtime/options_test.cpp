@@ -9,8 +9,10 @@ namespace {
 TEST(OptionsTest, TakesInductorsModes) {
   Options options;
   options.set("mode", "max-autotune-no-cudagraphs");
-  EXPECT_EQ(options.mode, Mode::MaxAutotune);
+  EXPECT_EQ(options.mode, Mode::MaxAutotuneNoCudaGraphs);
   options.set("mode", "reduce-overhead");
+  EXPECT_EQ(options.mode, Mode::ReduceOverhead);
+  options.set("mode", "lite");
   EXPECT_EQ(options.mode, Mode::Default);
 }
 
@@ -36,7 +38,9 @@ TEST(OptionsTest, MapsInductorsNames) {
   Options options;
   options.set("max_autotune", true);
   options.set("coordinate_descent_tuning", false);
-  EXPECT_EQ(options, Options{.mode = Mode::MaxAutotune});
+  EXPECT_EQ(options, Options{.mode = Mode::MaxAutotuneNoCudaGraphs});
+  options.set("triton.cudagraphs", true);
+  EXPECT_EQ(options.cuda_graphs, true);
   EXPECT_EQ(options.items().size(), option_table().size());
 }
 
