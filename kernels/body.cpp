@@ -5,9 +5,12 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <set>
 
 namespace cupola {
 namespace {
+
+constexpr size_t kMostChecksAtOnce = 8;  // Their indices wait in registers.
 
 uint64_t half_bits(double value) {
   const uint64_t sign = std::signbit(value) ? 0x8000 : 0;
@@ -79,6 +82,29 @@ Body::Variable Body::value(ScalarId id) {
   if (const Variable* known = find(id)) return *known;
   Variable printed = print(id);
   return variables_[id] = std::move(printed);
+}
+
+void Body::values(const std::vector<ScalarId>& ids) {
+  const std::vector<ScalarId> checks = out_.target().is_cuda ? checks_needed_by(ids) : std::vector<ScalarId>();
+  if (checks.size() > 1 && checks.size() <= kMostChecksAtOnce) {
+    for (const ScalarId check : checks) {
+      for (const ScalarId input : inputs_of(kernel_.scalars[check])) value(input);
+    }
+    for (const ScalarId check : checks) value(check);
+  }
+  for (const ScalarId id : ids) value(id);
+}
+
+std::vector<ScalarId> Body::checks_needed_by(std::vector<ScalarId> pending) const {
+  std::set<ScalarId> unprinted;
+  while (!pending.empty()) {
+    const ScalarId id = pending.back();
+    pending.pop_back();
+    if (find(id) != nullptr || !unprinted.insert(id).second) continue;
+    std::ranges::copy(inputs_of(kernel_.scalars[id]), std::back_inserter(pending));
+  }
+  std::erase_if(unprinted, [&](ScalarId id) { return kernel_.scalars[id].kind != ScalarKind::Require; });
+  return {unprinted.begin(), unprinted.end()};
 }
 
 std::string Body::vector(ScalarId id) { return with_lanes(value(id), points_.lanes); }

@@ -38,7 +38,9 @@ class Body {
 
   // Prints the scalar and all it needs, once. Reductions and scans must have been bound.
   Variable value(ScalarId id);
-  // The same, as an expression with all the lanes.
+  // Prints them all. On a GPU no load moves above a check, so the indices are all loaded before the first is checked.
+  void values(const std::vector<ScalarId>& ids);
+  // value(), as an expression with all the lanes.
   std::string vector(ScalarId id);
   // How many lanes value() would give it, without printing anything.
   int lanes_of(ScalarId id) const;
@@ -54,6 +56,7 @@ class Body {
   // A CPU's lanes share one register, so taking them one by one is slow. A GPU has a register for each.
   bool lanes_share_register() const { return !out_.target().is_cuda; }
   const Variable* find(ScalarId id) const;
+  std::vector<ScalarId> checks_needed_by(std::vector<ScalarId> pending) const;
   Index at_points(const Index& index) const;
   Index resolve(const Index& index);
   bool varies(const Index& index) const;

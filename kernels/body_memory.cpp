@@ -106,9 +106,9 @@ Body::Variable Body::print_load(ScalarId id) {
 }
 
 void Body::store(const std::vector<int>& stores) {
-  for (const int number : stores) {
-    for (const ScalarId input : inputs_of(kernel_.stores[number])) value(input);
-  }
+  std::vector<ScalarId> inputs;
+  for (const int number : stores) std::ranges::copy(inputs_of(kernel_.stores[number]), std::back_inserter(inputs));
+  values(inputs);
   for (const int number : stores) print_store(kernel_.stores[number]);
 }
 
@@ -139,7 +139,7 @@ void Body::print_whole_store(const Store& store, const Index& first) {
     stored = fmt::format("add(load<{}, {}>({}{}), {})", points_.lanes, aligned, place, count, stored);
   }
   const int bytes = points_.lanes * size_of(kernel_.buffers[store.buffer].dtype);
-  const bool in_pieces = aligned < kAlignment ? bytes >= kAlignment && points_.threads >= 8 && getenv("X_NOSHIFT") == nullptr : bytes == 2 * kAlignment && getenv("X_NOPAIR") == nullptr;
+  const bool in_pieces = aligned < kAlignment ? bytes >= kAlignment && points_.threads >= 8 && getenv("X_NOSHIFT") == nullptr : bytes == 2 * kAlignment;
   const bool follows_row = !uses(store.address - kernel_.column(), Role::Loop, kColumn) && inputs_of(store).size() == 1;
   if (points_.threads > 1 && in_pieces && follows_row) {
     out_.line("store_together<{}, {}>({}, {}, {}{});", points_.threads, aligned, points_.all_full, place, stored, count);

@@ -28,8 +28,9 @@ constexpr int kOverheadCalls = 9;
 // What to leave in of a launch that does next to nothing, fitted to the profiler by bench/time_timer.py.
 constexpr double kShortestKernelMs = 3e-4;
 constexpr double kMostCalls = 1e6;
-// Larger than any L2 cache. Clearing it also takes long enough for the host to queue the work behind it meanwhile.
-constexpr int64_t kFlushBytes = int64_t{256} << 20;
+constexpr int64_t kFlushBytes = int64_t{256} << 20;  // Larger than any L2 cache.
+// One would empty the cache. Two take long enough for even Python to queue the work behind them meanwhile.
+constexpr int kFlushes = 2;
 
 double milliseconds_since(Clock::time_point start) {
   return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
@@ -65,7 +66,7 @@ std::vector<double> time_by_events(const Work& work, const Work& prepare, c10::D
   const auto mark = [&] { events.emplace_back(device.type(), timing_flag<c10::EventFlag>()).record(stream); };
   for (int call = 0; call < count; ++call) {
     prepare();
-    flush.zero_();
+    for (int turn = 0; turn < kFlushes; ++turn) flush.zero_();
     mark();
     work();
     mark();

@@ -38,7 +38,7 @@ int vector_for(const Kernel& kernel, Sizes sizes) {
 // How many columns a thread asks for before it uses the first.
 int loads_at_once(const Kernel& kernel, int vector) {
   const int bytes = std::max(bytes_held(kernel, stages_of(kernel)) * vector, 1);
-  const int most = kernel.scalars.size() < 32 ? 8 : kernel.scalars.size() < 96 ? 4 : 1;
+  const int most = kernel.scalars.size() < 96 ? 4 : 1;
   return std::clamp(static_cast<int>(std::bit_floor(static_cast<unsigned>(kMostBytesUnderWay / bytes))), 1, most);
 }
 

@@ -37,7 +37,7 @@ class Row {
   const Index& row() const { return place_.row; }
 
   void start(const Pass& pass) {
-    for (const ScalarId id : pass.row_values) per_row_.value(id);
+    per_row_.values(pass.row_values);
     for (const ScalarId fold : pass.folds) {
       out_.line("auto fold{} = {}::start();", fold, accumulator_type(kernel_, fold, 1));
     }
@@ -70,7 +70,8 @@ class Row {
   }
 
   // Left to the end, a load that the row's own stores need would keep the block's registers for as long as it takes.
-  void load_for_stores(const Stages& stages) {
+  // One whose address is loaded too must follow the row's loads, or they would wait for it.
+  void load_for_stores(const Stages& stages, bool dependent) {
     std::vector<ScalarId> stored;
     for (const int store : stages.row_stores) stored.push_back(kernel_.stores[store].value);
     const std::vector<bool> needed = reachable_from(kernel_, stored);
@@ -79,7 +80,8 @@ class Row {
       const Scalar& scalar = kernel_.scalars[id];
       for (const ScalarId input : inputs_of(scalar)) waits[id] = waits[id] || waits[input];
       waits[id] = waits[id] || scalar.kind == ScalarKind::Reduce;
-      if (needed[id] && !waits[id] && scalar.kind == ScalarKind::Load) per_row_.value(id);
+      const bool is_due = scalar.kind == ScalarKind::Load && (dependent || inputs_of(scalar).empty());
+      if (needed[id] && !waits[id] && is_due) per_row_.value(id);
     }
   }
 
@@ -193,15 +195,18 @@ void print_passes(Writer& out, Row& row, const Stages& stages) {
   for (size_t number = 0; number < stages.passes.size(); ++number) {
     const Pass& pass = stages.passes[number];
     if (persistent) {
+      if (number == 0) row.load_for_stores(stages, /*dependent=*/false);
+      if (number == 0 && schedule.ahead > 0 && knob("X_PRE", 0)) row.prefetch();
       row.held_pass(pass, holdings[number], [&] {
         if (number > 0) return;
-        if (schedule.ahead > 0) row.prefetch();
-        row.load_for_stores(stages);
+        if (schedule.ahead > 0 && !knob("X_PRE", 0)) row.prefetch();
+        if (!knob("X_LATE", 0)) row.load_for_stores(stages, /*dependent=*/true);
       });
     } else {
       if (number == 0 && schedule.ahead > 0) row.prefetch();
       row.looped_pass(pass);
     }
+    if (persistent && number == 0 && knob("X_LATE", 0)) row.load_for_stores(stages, true);
     row.merge_lanes(pass.folds, schedule.lanes);
     row.publish(pass.folds);
   }
