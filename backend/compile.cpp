@@ -46,7 +46,8 @@ LoweringOptions lowering_options(const Trace& trace, const Options& options, boo
 }
 
 Plan plan_of(const Trace& trace, const LoweringOptions& lowering) {
-  return make_plan(lower(trace, lowering), [&](Place place) { return place.is_cuda() || lowering.target_at(place).is_cuda; });
+  return make_plan(lower(trace, lowering),
+                   [&](Place place) { return place.is_cuda() || lowering.target_at(place).is_cuda; });
 }
 
 Plan plan_or_report(const Trace& trace, const LoweringOptions& lowering, const Options& options) {

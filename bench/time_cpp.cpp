@@ -193,12 +193,14 @@ auto driver_function(const char* name) {
 
 // Launches an empty kernel that takes two pointers, so many times. The device must have been used already.
 Runner bare_launches(int count) {
-  const char* const text = ".version 7.0\n.target sm_75\n.address_size 64\n.entry bare(.param .u64 x, .param .u64 y) { ret; }";
+  const char* const text =
+      ".version 7.0\n.target sm_75\n.address_size 64\n.entry bare(.param .u64 x, .param .u64 y) { ret; }";
   void* module = nullptr;
   void* kernel = nullptr;
   driver_function<void**, const char*>("cuModuleLoadData")(&module, text);
   driver_function<void**, void*, const char*>("cuModuleGetFunction")(&kernel, module, "bare");
-  const auto launch = driver_function<void*, int, int, int, int, int, int, int, void*, void**, void**>("cuLaunchKernel");
+  const auto launch =
+      driver_function<void*, int, int, int, int, int, int, int, void*, void**, void**>("cuLaunchKernel");
   return [=](const Values& inputs) {
     void* address = inputs[0].toTensor().data_ptr();
     std::array<void*, 2> parameters = {&address, &address};

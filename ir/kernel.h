@@ -128,7 +128,7 @@ struct Pass {
   std::vector<ScalarId> row_values;  // The per-row scalars that its per-column work reads.
   std::vector<ScalarId> folds;       // The reductions or the scan that it feeds.
   std::vector<ScalarId> totals;
-  std::vector<int> stores;           // Per-column stores, by position in Kernel::stores.
+  std::vector<int> stores;  // Per-column stores, by position in Kernel::stores.
 };
 
 // The scalars that the pass folds or stores.

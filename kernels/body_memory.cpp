@@ -10,6 +10,8 @@ namespace {
 
 // Below this many vectors between two seams, too many vectors cross one for a separate fast path to pay.
 constexpr int kFewestVectorsBetweenSeams = 4;
+// The outermost two of them still store element by element.
+constexpr int kFewestThreadsToShift = 8;
 
 std::string guarded(const std::string& condition) { return condition.empty() ? "" : "if (" + condition + ") "; }
 
@@ -139,10 +141,12 @@ void Body::print_whole_store(const Store& store, const Index& first) {
     stored = fmt::format("add(load<{}, {}>({}{}), {})", points_.lanes, aligned, place, count, stored);
   }
   const int bytes = points_.lanes * size_of(kernel_.buffers[store.buffer].dtype);
-  const bool in_pieces = aligned < kAlignment ? bytes >= kAlignment && points_.threads >= 8 && getenv("X_NOSHIFT") == nullptr : bytes == 2 * kAlignment;
+  const bool in_pieces =
+      aligned < kAlignment ? bytes >= kAlignment && points_.threads >= kFewestThreadsToShift : bytes == 2 * kAlignment;
   const bool follows_row = !uses(store.address - kernel_.column(), Role::Loop, kColumn) && inputs_of(store).size() == 1;
   if (points_.threads > 1 && in_pieces && follows_row) {
-    out_.line("store_together<{}, {}>({}, {}, {}{});", points_.threads, aligned, points_.all_full, place, stored, count);
+    out_.line("store_together<{}, {}>({}, {}, {}{});", points_.threads, aligned, points_.all_full, place, stored,
+              count);
     return;
   }
   out_.line("{}store<{}>({}, {}{});", guarded(active(store.guard, 1)), aligned, place, stored, count);

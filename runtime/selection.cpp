@@ -26,8 +26,8 @@ std::string contest_key(const Demand& demand, const Variant& first, const std::v
       fmt::format("{}\n{:x} {} {}", demand.variants->device()->fingerprint(), first.text_checksum,
                   size_class(kernel.rows.evaluate(symbols)), size_class(kernel.columns.evaluate(symbols)));
   for (const Schedule& schedule : schedules) {
-    key += fmt::format("\n{} {} {} {} {} {} {}", name_of(schedule.family), schedule.vector, schedule.steps,
-                       schedule.threads, schedule.lanes, schedule.cluster, schedule.ahead);
+    key += fmt::format("\n{} {} {} {} {} {} {} {}", name_of(schedule.family), schedule.vector, schedule.steps,
+                       schedule.threads, schedule.lanes, schedule.cluster, schedule.ahead, schedule.resident);
   }
   return key;
 }

@@ -97,7 +97,8 @@ class Batcher {
   Accesses accesses_of(const Task& task) const {
     Accesses accesses;
     if (task.kernel) {
-      for (const Buffer& buffer : task.kernel->buffers) accesses.emplace_back(storage_.owner[buffer.slot], buffer.written);
+      for (const Buffer& buffer : task.kernel->buffers)
+        accesses.emplace_back(storage_.owner[buffer.slot], buffer.written);
       return accesses;
     }
     const Node& call = graph_[task.call];
@@ -131,7 +132,8 @@ class Batcher {
     std::map<std::string, std::vector<size_t>> members;
     for (size_t i = 0; i < tasks.size(); ++i) {
       const std::optional<Kernel>& kernel = tasks[i].kernel;
-      if (kernel && !tasks[i].scatters && may_move(*kernel) && is_gpu_(kernel->place)) members[form_of(*kernel)].push_back(i);
+      if (kernel && !tasks[i].scatters && may_move(*kernel) && is_gpu_(kernel->place))
+        members[form_of(*kernel)].push_back(i);
     }
     std::vector<int> forms(tasks.size(), -1);
     for (const auto& [form, positions] : members) {
@@ -146,7 +148,8 @@ class Batcher {
     int round = 0;
     for (const auto& [memory, writes] : accesses) {
       const auto found = uses_.find(memory);
-      if (found != uses_.end()) round = std::max(round, writes ? found->second.free_to_write : found->second.free_to_read);
+      if (found != uses_.end())
+        round = std::max(round, writes ? found->second.free_to_write : found->second.free_to_read);
     }
     if (form < 0) {
       if (round > 0) flush();
@@ -185,7 +188,8 @@ class Batcher {
 
 }  // namespace
 
-std::vector<Task> batch_alike(std::vector<Task> tasks, const Graph& graph, const Storage& storage, const IsGpu& is_gpu) {
+std::vector<Task> batch_alike(std::vector<Task> tasks, const Graph& graph, const Storage& storage,
+                              const IsGpu& is_gpu) {
   Batcher batcher(graph, storage, is_gpu);
   const auto has_effects = [&](const Task& task) { return !task.kernel && graph[task.call].has_effects; };
   for (auto first = tasks.begin(); first != tasks.end();) {

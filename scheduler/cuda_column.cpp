@@ -19,7 +19,6 @@ constexpr int kMostBytesUnderWay = 128;  // For each thread.
 int64_t run_length(int64_t terms) {
   if (terms <= kLongestSingleRun) return kLongestSingleRun;
   if (terms <= 256) return power_of_two_above(ceil_div(terms, 16), 4, 16);
-  if (knob("X_RUN", 0)) return knob("X_RUN", 0);
   // Long runs make few partial results, and many runs keep the GPU busy.
   if (terms <= 32 * kMostRuns) return power_of_two_above(ceil_div(terms, 1024), 8, 32);
   return power_of_two_above(ceil_div(terms, kMostRuns), 32, 1 << 30);
@@ -57,21 +56,19 @@ std::vector<Schedule> cuda_column_schedules(const Kernel& kernel, Sizes sizes) {
   const int vector = vector_for(kernel, sizes);
   const int64_t vectors = ceil_div(kernel.rows.evaluate(sizes), vector);
   const auto with = [&](int most_across) {
-    const int threads = knob("X_THREADS", kThreads);
     const int across = power_of_two_above(vectors, 1, most_across);
     // When the lanes are merged, each of a vector's results needs a thread.
-    const int lanes = runs <= 1 ? 1 : power_of_two_above(runs, kRowVector, threads / across);
+    const int lanes = runs <= 1 ? 1 : power_of_two_above(runs, kRowVector, kThreads / across);
     Schedule schedule{.family = Family::Column, .vector = vector, .lanes = lanes};
-    schedule.threads = power_of_two_above(vectors * lanes, 64, threads);
+    schedule.threads = power_of_two_above(vectors * lanes, 64, kThreads);
     cut_into_runs(schedule, terms, lanes);
-    schedule.steps = static_cast<int>(std::min<int64_t>(schedule.run, knob("X_BATCH", loads_at_once(kernel, vector))));
+    schedule.steps = static_cast<int>(std::min<int64_t>(schedule.run, loads_at_once(kernel, vector)));
     return schedule;
   };
-  if (knob("X_ACROSS", 0)) return {with(knob("X_ACROSS", 0))};
   // Threads side by side read 256 or 128 bytes in a row.
   const Schedule wide = with(16);
   const Schedule deep = with(8);
-  return wide == deep ? std::vector{wide} : std::vector{deep, wide};
+  return wide == deep ? std::vector{wide} : std::vector{wide, deep};
 }
 
 }  // namespace cupola

@@ -60,7 +60,8 @@ std::optional<Schedule> tiled_schedule(const Kernel& kernel, Sizes sizes) {
 std::vector<Schedule> cuda_pointwise_schedules(const Kernel& kernel, const Target& target, Sizes sizes) {
   if (const auto tiled = tiled_schedule(kernel, sizes)) return {*tiled};
   const int vector = vector_along_rows(kernel, sizes);
-  if (!kernel.parts.empty()) return {{.family = Family::MultiTensor, .vector = vector, .steps = 2, .threads = kThreads}};
+  if (!kernel.parts.empty())
+    return {{.family = Family::MultiTensor, .vector = vector, .steps = 2, .threads = kThreads}};
   const auto with = [&](int steps, int threads) {
     return Schedule{.family = Family::Pointwise, .vector = vector, .steps = steps, .threads = threads};
   };

@@ -11,17 +11,19 @@ constexpr int kMostHeldSteps = 8;
 constexpr int kLargestCluster = 8;  // The most that every GPU with clusters allows.
 constexpr int kLargestBlock = 1024;
 constexpr int kSplitThreads = 256;
+constexpr int kRegistersInMultiprocessor = 1 << 16;
+constexpr int kFewestSpareRegisters = 20;
+constexpr int kFewestRegisters = 48;  // With fewer, blocks would exceed the 1,536 threads of some multiprocessors.
 // For a row and its totals. A thread may have 255.
 constexpr int kMostRegistersWithTotals = 160;
 constexpr int64_t kFewestRowsWithTotals = 2048;
 
 // The virtual lanes of a row, which with kRowVector fix its order of summation. Nothing but the length may enter.
-// Short rows spread thin so that a warp's loads are neighbours; long ones give a lane more, to fold fewer lanes.
+// Two to four vectors for each lane spread the cost of merging lanes, and waste little on a row's ragged end.
 int lanes_for(int64_t vectors) {
-  if (knob("X_LANES", 0)) return knob("X_LANES", 0);
-  if (vectors <= 16) return power_of_two_above(vectors, 1, 16);
-  if (vectors <= 64) return power_of_two_above(ceil_div(vectors, 2), 16, kWarp);
-  if (vectors <= 1024) return power_of_two_above(ceil_div(vectors, 4), kWarp, 128);
+  if (vectors <= 24) return power_of_two_above(vectors, 1, 8);
+  if (vectors <= 128) return power_of_two_above(ceil_div(vectors, 3), 16, kWarp);
+  if (vectors <= 192) return 2 * kWarp;
   if (vectors <= 32768) return power_of_two_above(ceil_div(vectors, kMostHeldSteps), 256, 4096);
   return power_of_two_above(ceil_div(vectors, 16), 4096, 1 << 19);
 }
@@ -29,12 +31,18 @@ int lanes_for(int64_t vectors) {
 // Of what a thread of such a block may have, some is for addresses and the values in flight.
 int registers_for_holding(int threads) { return threads <= 256 ? 128 : threads <= 512 ? 64 : 40; }
 
+int blocks_that_fit(int threads, int64_t held_registers) {
+  const int64_t each = std::max<int64_t>(held_registers + kFewestSpareRegisters, kFewestRegisters);
+  return static_cast<int>(kRegistersInMultiprocessor / (threads * each));
+}
+
 bool has(const Kernel& kernel, ScalarKind kind) { return std::ranges::count(kernel.scalars, kind, &Scalar::kind) > 0; }
 
 // The threads that go through a run of rows are few, so it may pay to ask for the next row early.
 std::vector<Schedule> schedules_with_totals(int64_t vectors, const Kernel& kernel, const Target& target, Sizes sizes) {
   const int lanes = lanes_for(vectors);
-  Schedule schedule{Family::Persistent, kRowVector, static_cast<int>(ceil_div(vectors, lanes)), lanes == kWarp ? 128 : lanes, lanes};
+  Schedule schedule{Family::Persistent, kRowVector, static_cast<int>(ceil_div(vectors, lanes)),
+                    lanes == kWarp ? 128 : lanes, lanes};
   cut_into_runs(schedule, kernel.rows.evaluate(sizes), schedule.threads / lanes);
   schedule.partials = std::max(schedule.partials, 4);
   if (target.architecture < 90) return {schedule};
@@ -47,10 +55,12 @@ std::vector<Schedule> schedules_with_totals(int64_t vectors, const Kernel& kerne
 int rows_ahead(const Kernel& kernel, const Target& target, int64_t vectors) {
   if (target.architecture < 90) return 0;
   const int64_t row_bytes = std::max(bytes_streamed(kernel), 1) * vectors * kRowVector;
-  return power_of_two_above(knob("X_AHEAD", 4) * (int64_t{1} << 20) / row_bytes, 1, 1 << 20) * (knob("X_AHEAD", 4) > 0) * 3 / 2;
+  // From 6 to 12 MiB, in few classes. Half or twice as far ahead gains half as much.
+  return power_of_two_above((int64_t{4} << 20) / row_bytes, 1, 1 << 20) * 3 / 2;
 }
 
-std::vector<Schedule> schedules_with(int lanes, int64_t vectors, const Kernel& kernel, const Target& target, Sizes sizes) {
+std::vector<Schedule> schedules_with(int lanes, int64_t vectors, const Kernel& kernel, const Target& target,
+                                     Sizes sizes) {
   int64_t steps = std::max<int64_t>(ceil_div(vectors, lanes), 1);
   // Fewer classes for a length that changes from call to call.
   if (!kernel.columns.constant()) steps = power_of_two_above(steps, 1, 1 << 30);
@@ -59,27 +69,23 @@ std::vector<Schedule> schedules_with(int lanes, int64_t vectors, const Kernel& k
   std::vector<Schedule> schedules;
   const auto persistent = [&](int threads) {
     const int cluster = std::max(lanes / threads, 1);
-    if (steps > knob("X_STEPS", kMostHeldSteps) || held_registers > registers_for_holding(threads)) return;
+    if (steps > kMostHeldSteps || held_registers > registers_for_holding(threads)) return;
     if (cluster > (target.architecture >= 90 ? kLargestCluster : 1)) return;
-    schedules.push_back({Family::Persistent, kRowVector, static_cast<int>(steps), threads, lanes, cluster});
+    Schedule schedule{Family::Persistent, kRowVector, static_cast<int>(steps), threads, lanes, cluster};
+    // The compiler may have to spill to fit that many, so this is only for a schedule that must win a contest.
+    if (cluster > 1 && !schedules.empty() && schedules[0].cluster == 1)
+      schedule.resident = blocks_that_fit(threads, held_registers);
+    schedules.push_back(schedule);
   };
   const auto looped = [&] {
-    if (lanes <= kLargestBlock) schedules.push_back({Family::Looped, kRowVector, 1, lanes <= kWarp ? 128 : lanes, lanes});
+    if (lanes <= kLargestBlock)
+      schedules.push_back({Family::Looped, kRowVector, 1, lanes <= kWarp ? 128 : lanes, lanes});
   };
   const auto split = [&] {
     if (lanes > 512) schedules.push_back({Family::Split, kRowVector, 1, kSplitThreads, lanes});
   };
-  const int kind = lanes > 128 ? knob("X_KIND", 0) : 0;
-  if (kind == 1 && lanes <= 1024) persistent(lanes);
-  if (kind == 2) persistent(256);
-  if (kind == 3) looped();
-  if (kind == 4) split();
-  if (kind == 5) persistent(512);
-  if (kind == 6) persistent(1024);
-  if (kind && schedules.empty()) throw std::logic_error("no such kind");
   // Rows share a block only while they need no barrier.
-  if (kind) {
-  } else if (lanes <= kWarp) {
+  if (lanes <= kWarp) {
     for (const int threads : {128, 256}) persistent(threads);
     looped();
   } else if (kernel.rows.evaluate(sizes) < target.multiprocessors) {
@@ -111,7 +117,8 @@ bool carries_totals_well(const Kernel& kernel, Sizes hints) {
   int64_t bytes = bytes_held(kernel, stages);
   for (const ScalarId total : stages.totals) bytes += accumulator_bytes(kernel, total);
   // Shorter rows would share a warp, whose shuffles need all its threads to have a row.
-  return lanes >= kWarp && lanes <= 256 && ceil_div(vectors, lanes) * kRowVector * bytes / 4 <= kMostRegistersWithTotals;
+  return lanes >= kWarp && lanes <= 256 &&
+         ceil_div(vectors, lanes) * kRowVector * bytes / 4 <= kMostRegistersWithTotals;
 }
 
 std::vector<Schedule> cuda_row_schedules(const Kernel& kernel, const Target& target, Sizes sizes) {

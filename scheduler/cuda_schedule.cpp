@@ -13,7 +13,7 @@ constexpr int64_t kMostTilesInTurn = 4;  // Scanning these one after another is 
 std::vector<Schedule> scan_schedules(const Kernel& kernel, const Target& target, Sizes sizes) {
   const int64_t vectors = ceil_div(kernel.columns.evaluate(sizes), kRowVector);
   // Across rows, neighbouring threads read neighbouring addresses only if each has a row of its own.
-  const int lanes = kernel.along_rows ? power_of_two_above(vectors, 1, knob("X_SCANL", 512)) : vectors <= 32 ? 1 : 32;
+  const int lanes = kernel.along_rows ? power_of_two_above(vectors, 1, 512) : vectors <= 32 ? 1 : 32;
   Schedule whole{.family = Family::Scan, .vector = kRowVector, .threads = lanes <= 32 ? 128 : lanes, .lanes = lanes};
   if (target.architecture >= 90 && kernel.along_rows && vectors > 2 * lanes) whole.ahead = 1;
   if (lanes <= 32 || vectors <= kMostTilesInTurn * lanes) return {whole};

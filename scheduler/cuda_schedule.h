@@ -17,7 +17,6 @@ std::vector<Schedule> cuda_matmul_schedules(const Kernel& kernel, const Target& 
 void cut_into_runs(Schedule& schedule, int64_t terms, int depth);
 // Whether a row kernel has the registers for its totals, and rows enough to fill a GPU although they go in runs.
 bool carries_totals_well(const Kernel& kernel, Sizes hints);
-inline int knob(const char* name, int otherwise) { const char* v = getenv(name); return v ? atoi(v) : otherwise; }
 
 // The rows that a thread should take at once for its accesses to be 128 bits wide.
 int vector_along_rows(const Kernel& kernel, Sizes sizes);

@@ -95,7 +95,8 @@ int bytes_held(const Kernel& kernel, const Stages& stages) {
       const bool waiting = life.born == pass ? life.early : life.born < pass && pass <= life.last_used;
       const DType dtype = kernel.scalars[id].dtype;
       // Only narrow floats share a register.
-      if (waiting && !is_same_in_vector(kernel, kernel.scalars[id])) bytes += is_float(dtype) ? size_of(dtype) : std::max(size_of(dtype), 4);
+      if (waiting && !is_same_in_vector(kernel, kernel.scalars[id]))
+        bytes += is_float(dtype) ? size_of(dtype) : std::max(size_of(dtype), 4);
     }
     most = std::max(most, bytes);
   }

@@ -160,7 +160,8 @@ bool totals_come_last(const Kernel& kernel) {
       return std::ranges::any_of(inputs, [&](ScalarId id) -> bool { return marks[id]; });
     };
     const bool total = scalar.kind == ScalarKind::Total;
-    of_row.push_back(!total && (scalar.kind == ScalarKind::Reduce || uses(scalar.index, Role::Loop, kRow) || any_input(of_row)));
+    of_row.push_back(!total &&
+                     (scalar.kind == ScalarKind::Reduce || uses(scalar.index, Role::Loop, kRow) || any_input(of_row)));
     if (any_input(late) && (total || of_row.back())) return false;
   }
   return std::ranges::all_of(kernel.stores, [&](const Store& store) {
@@ -204,7 +205,8 @@ std::optional<Kernel> merge_as_totals(const Kernel& first, const Kernel& second,
   if (row.kind != KernelKind::Row || column.kind != KernelKind::Column || !(row.place == column.place)) return {};
   if (!(row.rows == column.columns && row.columns == column.rows) || !only_stores_sums(column)) return {};
   const Embedding turned{{row.column(), row.row()}};
-  Merged merged = merge_into(row, first, row_first ? Embedding() : turned, second, row_first ? turned : Embedding(), owner);
+  Merged merged =
+      merge_into(row, first, row_first ? Embedding() : turned, second, row_first ? turned : Embedding(), owner);
   Kernel* kernel = std::get_if<Kernel>(&merged);
   const bool pays = kernel != nullptr && totals_come_last(*kernel) && carries_totals_well(*kernel, hints);
   return pays ? std::optional(std::move(*kernel)) : std::nullopt;

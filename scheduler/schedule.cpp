@@ -49,8 +49,8 @@ std::vector<std::pair<int, int>> useful_multiples(const Kernel& kernel, std::vec
 }  // namespace
 
 std::string_view name_of(Family family) {
-  return std::array{"pointwise", "tiled", "persistent", "looped",      "split",
-                    "column",    "scan",  "matmul",     "multi-tensor"}[static_cast<size_t>(family)];
+  return std::array{"pointwise", "tiled", "persistent", "looped", "split", "column", "scan", "matmul", "multi-tensor"}
+      [static_cast<size_t>(family)];
 }
 
 std::vector<Schedule> schedules_for(const Kernel& kernel, const Target& target, const Situation& situation) {

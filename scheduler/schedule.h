@@ -53,12 +53,13 @@ struct Schedule {
   int vector = 1;  // Neighbouring elements that a thread handles at once.
   int steps = 1;   // Vectors for each thread, where that is a constant.
   int threads = 1;
-  int lanes = 1;        // The virtual lanes that share one reduction or scan. They fix its order.
-  int cluster = 1;      // Blocks that share a persistent row.
-  int64_t chunk = 0;    // Columns in each partial result of a column reduction; 0 if it has only one.
-  int64_t run = 0;      // CUDA: the terms of a column reduction, or of a total, that one thread adds in order.
-  int partials = 1;     // CUDA: a power of two that the number of partial results does not exceed.
-  int ahead = 0;        // CUDA: how many rows or tiles ahead the cache is asked to fetch; 0 for none.
+  int lanes = 1;      // The virtual lanes that share one reduction or scan. They fix its order.
+  int cluster = 1;    // Blocks that share a persistent row.
+  int64_t chunk = 0;  // Columns in each partial result of a column reduction; 0 if it has only one.
+  int64_t run = 0;    // CUDA: the terms of a column reduction, or of a total, that one thread adds in order.
+  int partials = 1;   // CUDA: a power of two that the number of partial results does not exceed.
+  int ahead = 0;      // CUDA: how many rows or tiles ahead the cache is asked to fetch; 0 for none.
+  int resident = 0;   // CUDA: how many blocks of a cluster's kernel must fit a multiprocessor at once; 0 for any.
   // Tiled: the transposed loads are contiguous along an axis of `tile_height` elements, `tile_stride` rows apart.
   Index tile_stride;
   Index tile_height;

@@ -12,7 +12,8 @@ void print_run(Writer& out, const Stages& stages, Points points, const Index& fi
   const Schedule& schedule = out.schedule();
   Body per_row(out, points);
   for (const ScalarId id : pass.row_values) per_row.value(id);
-  const bool all_full = out.columns().range().low > 0 && out.columns().known_multiple() % (schedule.run * schedule.lanes) == 0;
+  const bool all_full =
+      out.columns().range().low > 0 && out.columns().known_multiple() % (schedule.run * schedule.lanes) == 0;
   out.line("UNROLL(1)");
   out.open("for (idx turn = 0; turn < {}; turn += {})", schedule.run, schedule.steps);
   const auto each_step = [&](const std::function<void(Body&)>& work) {
@@ -53,8 +54,10 @@ Printed print_column(Writer& out) {
   const Index chunk = out.define("chunk", chunks, out.text(place[0]));
   const Index strip = out.define("strip", grid[1], out.text(place[1]));
   const Index player = out.define("player", schedule.lanes, fmt::format("thread_index() / {}", across));
-  const Index row = schedule.vector * out.define("at", vectors, fmt::format("strip * {0} + thread_index() % {0}", across));
-  const Points points{row, 0, Points::Along::Rows, schedule.vector, count_within(out, out.rows(), row, schedule.vector)};
+  const Index row =
+      schedule.vector * out.define("at", vectors, fmt::format("strip * {0} + thread_index() % {0}", across));
+  const Points points{row, 0, Points::Along::Rows, schedule.vector,
+                      count_within(out, out.rows(), row, schedule.vector)};
   for (const ScalarId fold : pass.folds) {
     out.line("auto fold{} = {}::start();", fold, accumulator_type(out.kernel(), fold, schedule.vector));
   }

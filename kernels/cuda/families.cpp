@@ -17,7 +17,8 @@ Points vector_of_row(Writer& out, const Index& row, int lanes) {
   Points points{row, column, Points::Along::Columns, kRowVector, count_within(out, out.columns(), column, kRowVector)};
   points.threads = std::min(lanes, 32);
   const bool always = out.columns().known_multiple() % (int64_t{points.threads} * kRowVector) == 0;
-  points.all_full = always ? "true" : fmt::format("(at | {}) < {}", points.threads - 1, out.text(out.columns() / kRowVector));
+  points.all_full =
+      always ? "true" : fmt::format("(at | {}) < {}", points.threads - 1, out.text(out.columns() / kRowVector));
   return points;
 }
 

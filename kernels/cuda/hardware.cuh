@@ -44,7 +44,7 @@ INLINE u32 shuffle(u32 word, u32 from_lane) { return __shfl_sync(~0U, word, from
 INLINE u32 shuffle_xor(u32 word, int distance) { return __shfl_xor_sync(~0U, word, distance); }
 
 //: CLUSTER_KERNEL cluster_arrive cluster_wait sync_cluster write_remote
-#define CLUSTER_KERNEL(threads, blocks) extern "C" __global__ void __cluster_dims__(blocks) __launch_bounds__(threads)
+#define CLUSTER_KERNEL(blocks, ...) extern "C" __global__ void __cluster_dims__(blocks) __launch_bounds__(__VA_ARGS__)
 // The two halves of a barrier that orders no memory.
 INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;"); }
 INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "scheduler/cuda_schedule.h"
 #include "scheduler/holding.h"
 
 namespace cupola::cuda {
@@ -57,8 +56,8 @@ std::string Partials::pointer(ScalarId fold, const Index& chunk, const Index& re
 
 Printed Partials::finish(Function first, const std::vector<int>& stores) const {
   const int partials = out_.schedule().partials;
-  const int depth = std::min(partials / 4, knob("X_DEPTH", kGreatestDepth));
-  const int across = std::max(kFewestThreads / depth, knob("X_FACROSS", kFewestAcross));
+  const int depth = std::min(partials / 4, kGreatestDepth);
+  const int across = std::max(kFewestThreads / depth, kFewestAcross);
   const int each = partials / depth;
   const Index blocks = ceil_div(results_, across);
   const Index start = across * out_.define("block", blocks, "block_index()");

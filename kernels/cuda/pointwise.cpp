@@ -85,7 +85,8 @@ Printed print_multi_tensor(Writer& out) {
   const std::string work = out.take_lines();
   const std::vector<Parameter>& parameters = out.parameters();
   const size_t width = parameters.size() + 2;
-  out.line("const u64* const line = table.word + {0} * line_of_block<{1}, {0}>(table.word);", width, kernel.parts.size());
+  out.line("const u64* const line = table.word + {0} * line_of_block<{1}, {0}>(table.word);", width,
+           kernel.parts.size());
   out.line("const idx size = idx(line[1]);");
   for (size_t i = 0; i < parameters.size(); ++i) {
     const std::string name = out.name_of(parameters[i]);

@@ -4,7 +4,6 @@
 
 #include "kernels/cuda/families.h"
 #include "kernels/prelude.h"
-#include "scheduler/cuda_schedule.h"
 
 namespace cupola {
 namespace {
@@ -71,13 +70,11 @@ KernelSource print_cuda_kernel(const Kernel& kernel, const Schedule& schedule, c
   for (const cuda::Function& function : printed.functions) {
     const std::string name =
         source.phases.empty() ? kernel.name : fmt::format("{}_{}", kernel.name, source.phases.size());
-    std::string wait = waits_for_predecessor(target) ? "  wait_for_predecessor();\n" : "";
-    if (knob("X_TRIG", 0)) wait = fmt::format("  if (gridDim.x <= {}) asm volatile(\"griddepcontrol.launch_dependents;\");\n", knob("X_TRIG", 0)) + wait;
-    std::string head = function.cluster > 1
-                                 ? fmt::format("CLUSTER_KERNEL({}, {})", function.threads, function.cluster)
+    const char* const wait = waits_for_predecessor(target) ? "  wait_for_predecessor();\n" : "";
+    const std::string resident = schedule.resident > 0 ? fmt::format(", {}", schedule.resident) : "";
+    const std::string head = function.cluster > 1
+                                 ? fmt::format("CLUSTER_KERNEL({}, {}{})", function.cluster, function.threads, resident)
                                  : fmt::format("KERNEL({})", function.threads);
-    if (knob("X_MINB", 0) && source.phases.empty() && schedule.family == Family::Persistent && kernel.rows != 1 && (schedule.run > 0 || !knob("X_ONLYT", 0)))
-      head = fmt::format("extern \"C\" __global__ void {} __launch_bounds__({}, {}) /* sync_cluster */", function.cluster > 1 ? fmt::format("__cluster_dims__({})", function.cluster) : "", function.threads, knob("X_MINB", 0));
     functions += fmt::format("\n{} {}({}) {{\n{}{}}}\n", head, name, parameters, wait, function.lines);
     source.phases.push_back({name, function.blocks, function.threads, function.cluster});
   }

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "kernels/cuda/partials.h"
-#include "scheduler/cuda_schedule.h"
 #include "scheduler/holding.h"
 
 namespace cupola::cuda {
@@ -137,7 +136,8 @@ class Row {
       out_.line("const int filled = step < {} ? {} : count;", full_steps, kRowVector);
       points.count = "filled";
     }
-    if (full_steps > 0 && points.all_full != "true") points.all_full = fmt::format("step < {} || {}", full_steps, points.all_full);
+    if (full_steps > 0 && points.all_full != "true")
+      points.all_full = fmt::format("step < {} || {}", full_steps, points.all_full);
     column_ = points.column;
     count_ = points.count;
     Body body(out_, points, &per_row_);
@@ -196,17 +196,15 @@ void print_passes(Writer& out, Row& row, const Stages& stages) {
     const Pass& pass = stages.passes[number];
     if (persistent) {
       if (number == 0) row.load_for_stores(stages, /*dependent=*/false);
-      if (number == 0 && schedule.ahead > 0 && knob("X_PRE", 0)) row.prefetch();
       row.held_pass(pass, holdings[number], [&] {
         if (number > 0) return;
-        if (schedule.ahead > 0 && !knob("X_PRE", 0)) row.prefetch();
-        if (!knob("X_LATE", 0)) row.load_for_stores(stages, /*dependent=*/true);
+        if (schedule.ahead > 0) row.prefetch();
+        row.load_for_stores(stages, /*dependent=*/true);
       });
     } else {
       if (number == 0 && schedule.ahead > 0) row.prefetch();
       row.looped_pass(pass);
     }
-    if (persistent && number == 0 && knob("X_LATE", 0)) row.load_for_stores(stages, true);
     row.merge_lanes(pass.folds, schedule.lanes);
     row.publish(pass.folds);
   }

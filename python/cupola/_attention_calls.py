@@ -69,7 +69,9 @@ def share_heads(node: Node) -> None:
         for name, shared in (("key", keys[-1]), ("value", values[-1]), ("enable_gqa", True)):
             set_argument(node, name, shared)
     # With many queries, the time goes into arithmetic, and a mask for all of them would be the larger copy.
-    elif not dropout and not is_causal and statically_known_true(q.shape[2] <= k.shape[3]) and (m is None or m.dim() > 1):
+    elif (
+        not dropout and not is_causal and statically_known_true(q.shape[2] <= k.shape[3]) and (m is None or m.dim() > 1)
+    ):
         fold_groups(node, query, keys[-1], values[-1], mask, scale)
     for repeated in dict.fromkeys([*keys[:-1], *values[:-1]]):
         if not repeated.users:
@@ -78,7 +80,10 @@ def share_heads(node: Node) -> None:
 
 def has_kernel(call: Any) -> bool:
     """Whether torch would run it in a fused kernel. The memory-efficient one knows no groups."""
-    tests = {SDPBackend.FLASH_ATTENTION: cuda.can_use_flash_attention, SDPBackend.CUDNN_ATTENTION: cuda.can_use_cudnn_attention}
+    tests = {
+        SDPBackend.FLASH_ATTENTION: cuda.can_use_flash_attention,
+        SDPBackend.CUDNN_ATTENTION: cuda.can_use_cudnn_attention,
+    }
     order = [SDPBackend(number) for number in torch._C._get_sdp_priority_order()]
     return any(tests[backend](call) for backend in order[: order.index(SDPBackend.MATH)] if backend in tests)
 
@@ -124,7 +129,9 @@ def has_groups(query: Node, keys: list[Node], values: list[Node]) -> bool:
     """Whether nothing but the repetition makes the heads match."""
     heads = example(query).shape[:2]
     agree = has_shape(example(keys[-1]).shape[:2], example(values[-1]).shape[:2])
-    return agree and example(query).dim() == 4 and all(has_shape(heads, example(c[0]).shape[:2]) for c in (keys, values))
+    return (
+        agree and example(query).dim() == 4 and all(has_shape(heads, example(c[0]).shape[:2]) for c in (keys, values))
+    )
 
 
 def fold_groups(node: Node, query: Node, key: Node, value: Node, mask: Node | None, scale: Any) -> None:
@@ -143,7 +150,9 @@ def fold_groups(node: Node, query: Node, key: Node, value: Node, mask: Node | No
             if example(mask).dim() == 2 or statically_known_true(example(mask).shape[-3] == 1):
                 folded = folded[:, :1]
             folded = folded.flatten(2, 3)
-        attended: Any = F.scaled_dot_product_attention(q.reshape(batch, groups, -1, q.size(3)), k, v, folded, scale=scale)  # type: ignore[arg-type]
+        attended: Any = F.scaled_dot_product_attention(
+            q.reshape(batch, groups, -1, q.size(3)), k, v, folded, scale=scale
+        )  # type: ignore[arg-type]
         attended = attended.reshape(batch, heads, length, v.size(3))
         # What follows may view the result in a way that only its own strides allow.
         if statically_known_true(result.stride(1) < result.stride(2)):

@@ -111,12 +111,14 @@ def _view_of_input(result: Tensor, candidates: dict[int, Tensor]) -> Maker:
     """The function must not hold `result`, which would keep the user's tensor alive."""
     for position, operand in candidates.items():
         if operand is result:
-            return lambda inputs, _copies: inputs[position]  # noqa: B023
+            return lambda inputs, _copies: inputs[position]
     position, operand = next(iter(candidates.items()))
     if len(candidates) > 1 or operand.dtype != result.dtype:
         raise RuntimeError("a result shares memory with several inputs, or with one of another dtype")
     shape, strides, shift = result.shape, result.stride(), result.storage_offset() - operand.storage_offset()
-    return lambda inputs, _copies: inputs[position].as_strided(shape, strides, inputs[position].storage_offset() + shift)
+    return lambda inputs, _copies: inputs[position].as_strided(
+        shape, strides, inputs[position].storage_offset() + shift
+    )
 
 
 @dataclass

@@ -11,7 +11,6 @@ from cupola import _capture, _compiled, _replay
 from python.helpers import compiled
 
 
-
 def at_same_address(value):
     """Like a graph, this does not keep the memory alive."""
     if not isinstance(value, torch.Tensor):
@@ -39,7 +38,9 @@ def device(request, monkeypatch):
         monkeypatch.setattr(_capture, "capture", imitate_capture)
         monkeypatch.setattr(_capture, "current_stream", lambda _device: (0, 0))
         monkeypatch.setattr(
-            _compiled, "replaying", lambda program, lent: _replay.Replayer(program.run, program.written_inputs(), lent, 0)
+            _compiled,
+            "replaying",
+            lambda program, lent: _replay.Replayer(program.run, program.written_inputs(), lent, 0),
         )
     return request.param
 

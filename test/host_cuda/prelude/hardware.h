@@ -17,7 +17,7 @@ using f64 = double;
 #define LANES(count) for (int lane = 0; lane < (count); ++lane)
 #define STEPS(count) for (int step = 0; step < (count); ++step)
 #define KERNEL(threads) static void
-#define CLUSTER_KERNEL(threads, blocks) static_assert(ARCHITECTURE >= 90); static void
+#define CLUSTER_KERNEL(blocks, ...) static_assert(ARCHITECTURE >= 90); static void
 #define FAULT(number, message) machine->fault(number)
 #define SHARED(type, name, count) \
   static char name##_declaration; \
