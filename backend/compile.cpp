@@ -73,7 +73,7 @@ void compile_again(const Trace& trace, const Options& options, Sizes sizes) {
   const Plan plan = plan_of(trace, lowering);
   std::deque<Variants> variants;
   for (const Kernel& kernel : plan.kernels) {
-    if (kernel.rows.evaluate(sizes) > 0) variants.emplace_back(plan.graph, kernel, device_at(kernel.place));
+    if (has_work(kernel, sizes)) variants.emplace_back(plan.graph, kernel, device_at(kernel.place));
   }
   for (const bool aligned : {true, false}) {
     std::vector<Demand> demands;

@@ -162,7 +162,7 @@ Explanation explain(const Trace& trace, const Options& options, const std::strin
     if (step.kind == Step::Kind::Call) explanation.steps.push_back(reporter.call(number, step));
     if (step.kind != Step::Kind::Launch) continue;
     const Kernel& kernel = plan.kernels[step.kernel];
-    if (kernel.rows.evaluate(plan.graph.hints) <= 0) continue;
+    if (!has_work(kernel, plan.graph.hints)) continue;
     explanation.steps.push_back(reporter.launch(number, kernel, lowering.target_at(kernel.place)));
   }
   return explanation;

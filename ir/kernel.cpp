@@ -69,6 +69,10 @@ std::string_view name_of(KernelKind kind) {
   return std::array{"pointwise", "row", "column", "scan", "matmul"}[static_cast<size_t>(kind)];
 }
 
+bool has_work(const Kernel& kernel, Sizes sizes) {
+  return kernel.rows.evaluate(sizes) > 0 || std::ranges::count(kernel.scalars, ScalarKind::Total, &Scalar::kind) > 0;
+}
+
 std::vector<Index> indices_of(const Kernel& kernel) {
   std::vector<Index> indices;
   for (const Scalar& scalar : kernel.scalars) {

@@ -113,6 +113,8 @@ struct Kernel {
   Index column() const { return Index::variable(Role::Loop, kColumn, columns); }
 };
 
+// Whether it must be launched at these sizes. With no rows, its totals are still to be set to zero.
+bool has_work(const Kernel& kernel, Sizes sizes);
 // Every index expression in the scalars and the stores.
 std::vector<Index> indices_of(const Kernel& kernel);
 // The kernel with `row` in place of its row variable.

@@ -80,7 +80,7 @@ Specialization::Specialization(LinkedPlan& linked, const Segment& segment, std::
       case Step::Kind::Launch: {
         Variants& variants = linked.variants[step.kernel];
         const Kernel& kernel = variants.kernel();
-        if (kernel.rows.evaluate(symbols_) <= 0) break;
+        if (!has_work(kernel, symbols_)) break;
         auto launch = std::make_unique<KernelStep>(variants, symbols_, linked.policy, allocators.at(kernel.place));
         demands.push_back({&variants, {symbols_, offsets.aligned(kernel)}});
         demanding.push_back(launch.get());

@@ -94,7 +94,7 @@ PROGRAMS = {
         lambda x: folds(x, 0), lambda: [randn(9001, 24, dtype=torch.bfloat16), randn(12, 40)], {"column"}
     ),
     "rows_with_totals": Program(
-        row_and_column_sums, lambda: [randn(2051, 264, dtype=torch.bfloat16), randn(2049, 1031, skew=1)], {"persistent"}
+        row_and_column_sums, lambda: [randn(2051, 520, dtype=torch.bfloat16), randn(2049, 1031, skew=1)], {"persistent"}
     ),
     "many_tensors": Program(
         lambda x: x * x + 1,

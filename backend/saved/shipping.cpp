@@ -94,7 +94,7 @@ void collect_sources(const Plan& plan, const SizeSets& sizes, const Target& targ
     if (kernel.place.is_cuda() != target.is_cuda) continue;
     std::vector<Schedule> printed;
     for (const std::vector<int64_t>& symbols : sizes) {
-      if (kernel.rows.evaluate(symbols) <= 0) continue;
+      if (!has_work(kernel, symbols)) continue;
       std::vector<Schedule> schedules =
           schedules_for(kernel, target, {symbols, foreseen_alignment(plan.graph, kernel, symbols)});
       const size_t timed = policy.contenders(kernel, bytes_moved(plan.graph, kernel, symbols), target);

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.backends import cuda
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.nn.attention import SDPBackend
+from torch.nn.attention import SDPBackend, _sdpa_kernel
 
 from cupola._dynamo_graph import argument, example, has_shape, name_of, writes_between
 
@@ -64,7 +64,9 @@ def share_heads(node: Node) -> None:
     if any(writes_between(chain[-2], node) for chain in (keys, values)):
         return
     q, k, v, m = map(example, (query, keys[-1], values[-1], mask))
-    is_plain = not isinstance(dropout, Node) and not isinstance(is_causal, Node)
+    # Which kernels a graph allows for itself is not known until it runs.
+    picks_kernels = bool(node.graph.find_nodes(op="call_function", target=_sdpa_kernel))
+    is_plain = not isinstance(dropout, Node) and not isinstance(is_causal, Node) and not picks_kernels
     if q.is_cuda and is_plain and has_kernel(cuda.SDPAParams(q, k, v, m, dropout or 0.0, bool(is_causal), True)):
         for name, shared in (("key", keys[-1]), ("value", values[-1]), ("enable_gqa", True)):
             set_argument(node, name, shared)
@@ -150,9 +152,9 @@ def fold_groups(node: Node, query: Node, key: Node, value: Node, mask: Node | No
             if example(mask).dim() == 2 or statically_known_true(example(mask).shape[-3] == 1):
                 folded = folded[:, :1]
             folded = folded.flatten(2, 3)
-        attended: Any = F.scaled_dot_product_attention(
-            q.reshape(batch, groups, -1, q.size(3)), k, v, folded, scale=scale
-        )  # type: ignore[arg-type]
+        operands = q.reshape(batch, groups, heads // groups * length, q.size(3)), k, v, folded
+        scaling = {"scale": tracer.proxy(scale) if isinstance(scale, Node) else scale}
+        attended: Any = tracer.create_proxy("call_function", F.scaled_dot_product_attention, operands, scaling)
         attended = attended.reshape(batch, heads, length, v.size(3))
         # What follows may view the result in a way that only its own strides allow.
         if statically_known_true(result.stride(1) < result.stride(2)):

@@ -33,12 +33,20 @@ def capture(run: Run, inputs: list[Any], stream: Stream, shares_with: Any) -> tu
     with torch.cuda.device(stream[0]), torch.cuda.stream(_stand_in_for(stream)):
         if shares_with is None:
             torch.cuda.empty_cache()  # A new pool cannot take over cached memory, and none is freed while capturing.
+        _forget_cublas_scratch()
         _begin(graph, pool)
         try:
             results = run(list(inputs))
         finally:
             _end(graph, stream[0], pool)
+            _forget_cublas_scratch()
     return graph, results
+
+
+def _forget_cublas_scratch() -> None:
+    """After 2.11, destroying a graph may free its stream's scratch memory, so each needs that in its own pool."""
+    if torch.__version__ >= (2, 12):
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 def _begin(graph: torch.cuda.CUDAGraph, pool: Any) -> None:

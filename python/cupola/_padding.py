@@ -41,7 +41,7 @@ def gaps_of(node: Node) -> tuple[int, int, int] | None:
     if not any(gaps) or any(gaps[2] and not statically_known_true(b.shape[0] == n) for b in bias):
         return None
     gap_m, gap_k, gap_n = gaps
-    copies = m * k * bool(gap_m or gap_k) + k * n * bool(gap_k or gap_n) + m * n * bool(gap_m or gap_n)
+    copies = sum(size for size, gap in [(m * k, gap_m + gap_k), (k * n, gap_k + gap_n), (m * n, gap_m + gap_n)] if gap)
     pays = m * k * n >= FEWEST_PRODUCTS_PER_COPY * copies, m * k * n >= FEWEST_PRODUCTS
     return (gap_m, gap_k, gap_n) if all(map(statically_known_true, pays)) else None
 

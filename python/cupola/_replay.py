@@ -8,7 +8,7 @@ and their recording rests until all of them are gone.
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,10 +40,10 @@ class Recording:
         self, run: Run, inputs: list[Any], moving: list[int], first_lent: int | None, stream: _capture.Stream
     ) -> None:
         self.moving = moving
-        self._addresses = self._without_moving(_C.signature_of(inputs)[1])
+        self._addresses = _C.signature_of(inputs)[1]
         with torch.inference_mode(False):
-            self._buffers = [inputs[i].new_empty_strided(inputs[i].shape, inputs[i].stride()) for i in moving]
-        replacements = dict(zip(moving, self._buffers, strict=True))
+            replacements = {i: inputs[i].new_empty_strided(inputs[i].shape, inputs[i].stride()) for i in moving}
+        self._buffers = [_unexpanded(buffer) for buffer in replacements.values()]
         operands = [replacements.get(position, value) for position, value in enumerate(inputs)]
         partner = next(iter(_sharing[stream]), None) if first_lent is None else None
         self.graph, results = _capture.capture(run, operands, stream, partner and partner.graph)
@@ -60,7 +60,11 @@ class Recording:
             self._maker_of(result, by_memory, lend=first_lent is not None and position >= first_lent)
             for position, result in enumerate(results)
         ]
+        # Autograd takes a gradient without a copy unless it is held twice, so one that is returned twice stays one.
+        firsts: dict[int, int] = {}
+        self._firsts = [firsts.setdefault(id(result), position) for position, result in enumerate(results)]
         _settled.update(self._lent)
+        del results  # A view among them would count as a holder.
         self._holders_at_rest = self._holders()
 
     def _maker_of(self, result: Any, by_memory: dict[int, dict[int, Tensor]], *, lend: bool) -> Maker:
@@ -80,31 +84,35 @@ class Recording:
         layout = result.shape, result.stride(), result.storage_offset()
         return lambda _inputs, copies: copies[memory].as_strided(*layout)
 
-    def _without_moving(self, addresses: list[int]) -> list[int]:
+    def _holders(self) -> list[int]:
+        return [torch._C._storage_Use_Count(storage._cdata) for storage in self._lent]
+
+    def reads(self, addresses: list[int], apart_from: Iterable[int] = ()) -> bool:
         addresses = addresses.copy()
-        for position in self.moving:
-            addresses[position] = 0
-        return addresses
-
-    def _holders(self) -> int:
-        return sum(torch._C._storage_Use_Count(storage._cdata) for storage in self._lent)
-
-    def reads(self, addresses: list[int]) -> bool:
-        return self._without_moving(addresses) == self._addresses
+        for position in (*self.moving, *apart_from):
+            addresses[position] = self._addresses[position]
+        return addresses == self._addresses
 
     def is_free(self) -> bool:
-        return self._holders() <= self._holders_at_rest
+        return self._holders() == self._holders_at_rest
 
     def replay(self, inputs: list[Any]) -> list[Any]:
         # Autograd must not take the results for views, and the caller counts the versions of what is updated.
         with torch._C._AutoDispatchBelowADInplaceOrView():
             if self._buffers:
-                torch._foreach_copy_(self._buffers, [inputs[position] for position in self.moving])
+                torch._foreach_copy_(self._buffers, [_unexpanded(inputs[position]) for position in self.moving])
             self.graph.replay()
             copies = {memory: whole.clone() for memory, whole in self._copied.items()}
             results = [make(inputs, copies) for make in self._makers]
         inputs.clear()
-        return results
+        return [results[first] for first in self._firsts]
+
+
+def _unexpanded(tensor: Tensor) -> Tensor:
+    strides = tensor.stride()
+    if 0 not in strides:
+        return tensor
+    return tensor.as_strided([n if step else min(n, 1) for n, step in zip(tensor.shape, strides, strict=True)], strides)
 
 
 def _view_of_input(result: Tensor, candidates: dict[int, Tensor]) -> Maker:
@@ -157,11 +165,13 @@ class Replayer:
             if len(self._layouts) < MOST_LAYOUTS:
                 self._layouts[sizes, stream] = Layout(addresses)
             return None
-        twins = [recording for recording in layout.recordings if recording.reads(addresses)]
-        for recording in twins:
-            if recording.is_free():
+        for recording in layout.recordings:
+            if recording.reads(addresses) and recording.is_free():
                 return recording
-        if len(twins) >= MOST_TWINS or layout.made >= MOST_RECORDINGS:
+        # One that lends has memory of its own, which is too dear to spend on each new tensor that is updated.
+        ignored = () if self._first_lent is None else self._written
+        twins = sum(recording.reads(addresses, ignored) for recording in layout.recordings)
+        if twins >= MOST_TWINS or layout.made >= MOST_RECORDINGS:
             return None
         try:
             return self._record(layout, inputs, addresses, stream)
@@ -188,8 +198,7 @@ def _may_be_copied(value: Any) -> bool:
         return False
     if isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type"):
         _settled.add(value.untyped_storage())
-    is_expanded = any(stride == 0 and size > 1 for size, stride in zip(value.shape, value.stride(), strict=True))
-    return not is_expanded and value.untyped_storage() not in _settled
+    return value.untyped_storage() not in _settled
 
 
 def replaying(program: _C.Program, first_lent: int | None) -> Run:

@@ -5,7 +5,7 @@ import torch
 
 import cupola
 from host_cuda import imitating
-from kernel_programs import PROGRAMS, assert_agrees_with_eager, assert_same_bits, randn
+from kernel_programs import PROGRAMS, assert_agrees_with_eager, assert_same_bits, randn, row_and_column_sums
 from python.helpers import compiled
 from python.test_cases import BUILDERS, run
 
@@ -38,6 +38,19 @@ def test_symbolic_sizes_change_no_bit(name):
 @pytest.mark.parametrize(("name", "sm", "family"), [("block_rows", 90, "looped"), ("cluster_rows", 80, "split")])
 def test_rows_that_are_not_held_are_among_the_variants(name, sm, family):
     assert family in run_on(PROGRAMS[name], sm=sm, variant=1)[2].families
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_the_totals_of_no_rows_are_zero():
+    def program(x, keep):
+        return row_and_column_sums(x[keep].flatten(0, 1))
+
+    x = randn(600, 4, 512)
+    with imitating() as report:
+        ours = compiled(program)
+        for keep in (torch.arange(600) < 2, torch.arange(600) < 0):
+            torch.testing.assert_close(ours(x, keep), program(x, keep))
+    assert "column" not in report.families
 
 
 def test_one_program_serves_changing_sizes_and_alignment():

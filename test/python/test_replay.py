@@ -126,6 +126,47 @@ def test_saved_tensors_and_gradients_are_not_overwritten_while_they_are_held(dev
     assert replays
 
 
+def test_a_result_that_views_a_saved_tensor_does_not_free_its_recording(device, replays):
+    weight, batches = torch.nn.Parameter(torch.randn(8, 8, device=device)), torch.randn(4, 4, 8, device=device)
+
+    def program(x):
+        return F.linear(x, weight).tanh().flatten()
+
+    def gradients(run):
+        return [torch.autograd.grad(loss, weight) for loss in [run(batch).sum() for batch in batches]]
+
+    torch.testing.assert_close(gradients(replayed(program)), gradients(program))
+    assert replays
+
+
+def test_parameters_with_the_same_gradient_do_not_share_it(device, replays):
+    a, b = (torch.nn.Parameter(torch.randn(8, 8, device=device)) for _ in range(2))
+    run = replayed(lambda x: (x @ (a + b)).tanh().sum())
+    for batch in torch.randn(4, 4, 8, device=device):
+        a.grad = b.grad = None
+        run(batch).backward()
+        assert a.grad.data_ptr() != b.grad.data_ptr()
+    assert replays
+
+
+def test_an_expanded_input_that_moves_is_copied_in(device, replays):
+    run, x = replayed(lambda x, mask: x * mask), torch.randn(4, 8, device=device)
+    for mask in torch.randn(6, 1, 8, device=device):
+        torch.testing.assert_close(run(x, mask.expand(4, 8)), x * mask)
+    assert len(set(replays)) == 1
+
+
+@needs_gpu
+def test_cuda_training_on_ever_new_updated_inputs_makes_few_recordings(replays):
+    weight = torch.nn.Parameter(torch.randn(8, 8, device="cuda"))
+    run = replayed(lambda x, count: (x @ weight).tanh().sum() * count.add_(1).sum())
+    counts = [torch.zeros(2, device="cuda") for _ in range(20)]
+    for count in counts:
+        run(torch.randn(4, 8, device="cuda"), count).backward()
+    assert torch.stack(counts).eq(1).all()
+    assert 0 < len(set(replays)) <= 3 * _replay.MOST_TWINS
+
+
 @torch.no_grad()
 def test_one_block_serves_many_layers_without_copying_their_weights(device, replays):
     layers = [torch.nn.Parameter(torch.randn(16, 16, device=device)) for _ in range(3)]

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import cupola
 from conftest import needs_gpu
@@ -114,6 +116,25 @@ def test_grouped_queries_attend_without_a_copy_of_the_keys(device, repeat, mask_
     assert not copies_keys(program, operands)
 
 
+@pytest.mark.parametrize("batch", [0, 2])
+def test_grouped_queries_with_symbolic_sizes_and_scale(device, batch):
+    def program(q, k):
+        return F.scaled_dot_product_attention(q, repeat_heads(k, 3), repeat_heads(k, 3), scale=q.size(-1) ** -0.7)
+
+    operands = torch.randn(batch, 6, 1, 16, device=device), torch.randn(batch, 2, 40, 16, device=device)
+    check(program, operands, dynamic=True)
+
+
+@needs_gpu
+def test_grouped_queries_keep_to_the_gpu_kernel_that_was_asked_for():
+    def program(q, k):
+        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+            return F.scaled_dot_product_attention(q, repeat_heads(k, 3), repeat_heads(k, 3), is_causal=True)
+
+    operands = tuple(torch.randn(2, heads, 40, 16, device="cuda", dtype=torch.half) for heads in (6, 2))
+    check(program, operands)
+
+
 def test_heads_stay_repeated_where_folding_would_be_wrong():
     def causal(q, k):
         return F.scaled_dot_product_attention(q, repeat_heads(k, 3), repeat_heads(k, 3), is_causal=True)
@@ -167,6 +188,16 @@ def traced_for_a_gpu(tokens, width, vocabulary):
 def test_only_large_matmuls_with_awkward_sizes_are_padded(sizes, pads):
     graph = traced_for_a_gpu(*sizes)[0].graph
     assert len(graph.find_nodes(op="call_function", target=torch.ops.aten.constant_pad_nd.default)) == pads
+
+
+def test_a_symbolic_number_of_rows_may_be_too_few_to_pad():
+    with FakeTensorMode(shape_env=ShapeEnv()) as mode:
+        rows = mode.shape_env.create_unbacked_symint()
+        mode.shape_env.pending_fresh_unbacked_symbols.clear()
+        x, w = (torch.empty(size, 768, device="cuda", dtype=torch.half) for size in (rows, 50257))
+        graph = make_fx(lambda x, w: x.mm(w.t()))(x, w).graph
+    _padding.pad_matmuls(graph)
+    assert not graph.find_nodes(op="call_function", target=torch.ops.aten.constant_pad_nd.default)
 
 
 @pytest.mark.parametrize("sizes", [(16, 8, 21), (5, 7, 9)])
