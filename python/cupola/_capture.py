@@ -20,7 +20,7 @@ def current_stream(device: int) -> Stream | None:
 @functools.cache
 def _stand_in_for(stream: Stream) -> torch.cuda.Stream:
     """The default stream cannot be captured. cuBLAS has scratch memory for each stream, which graphs must not share."""
-    return torch.cuda.Stream(stream[0])  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(stream[0])
 
 
 def capture(run: Run, inputs: list[Any], stream: Stream, shares_with: Any) -> tuple[Any, list[Any]]:
@@ -45,7 +45,7 @@ def capture(run: Run, inputs: list[Any], stream: Stream, shares_with: Any) -> tu
 
 def _forget_cublas_scratch() -> None:
     """After 2.11, destroying a graph may free its stream's scratch memory, so each needs that in its own pool."""
-    if torch.__version__ >= (2, 12):
+    if torch.__version__ >= "2.12":
         torch._C._cuda_clearCublasWorkspaces()
 
 

@@ -36,6 +36,8 @@ _settled: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 class Recording:
+    graph: Any
+
     def __init__(
         self, run: Run, inputs: list[Any], moving: list[int], first_lent: int | None, stream: _capture.Stream
     ) -> None:
