@@ -203,7 +203,7 @@ Runner bare_launches(int count) {
       driver_function<void*, int, int, int, int, int, int, int, void*, void**, void**>("cuLaunchKernel");
   return [=](const Values& inputs) {
     void* address = inputs[0].toTensor().data_ptr();
-    std::array<void*, 2> parameters = {&address, &address};
+    std::array<void*, 2> parameters = {static_cast<void*>(&address), static_cast<void*>(&address)};
     for (int k = 0; k < count; ++k) launch(kernel, 1, 1, 1, 128, 1, 1, 0, nullptr, parameters.data(), nullptr);
     return c10::IValue();
   };

@@ -9,6 +9,8 @@
 
 #include "kernels/source.h"
 #include "runtime/dynamic_symbol.h"
+#include "runtime/files.h"
+#include "runtime/spelling.h"
 
 namespace cupola {
 namespace {
@@ -95,10 +97,13 @@ std::vector<std::string> flags_for(const Target& target) {
   std::vector<std::string> flags = compiler_flags(target);
   flags.push_back(fmt::format("--gpu-architecture=sm_{}", target.architecture));
   flags.emplace_back("--ptxas-options=-v");
+  if (allocations_are_exact()) flags.emplace_back("-DEXACT_READS");
   return flags;
 }
 
 }  // namespace
+
+bool allocations_are_exact() { return flag_from(environment("PYTORCH_NO_CUDA_MEMORY_CACHING")) == true; }
 
 bool has_nvrtc() { return find_nvrtc() != nullptr; }
 

@@ -15,7 +15,7 @@ std::vector<Schedule> scan_schedules(const Kernel& kernel, const Target& target,
   // Across rows, neighbouring threads read neighbouring addresses only if each has a row of its own.
   const int lanes = kernel.along_rows ? power_of_two_above(vectors, 1, 512) : vectors <= 32 ? 1 : 32;
   Schedule whole{.family = Family::Scan, .vector = kRowVector, .threads = lanes <= 32 ? 128 : lanes, .lanes = lanes};
-  if (target.architecture >= 90 && kernel.along_rows && vectors > 2 * lanes) whole.ahead = 1;
+  if (target.architecture >= 90 && kernel.along_rows && vectors > int64_t{2} * lanes) whole.ahead = 1;
   if (lanes <= 32 || vectors <= kMostTilesInTurn * lanes) return {whole};
   Schedule tiled = whole;
   tiled.ahead = 0;

@@ -20,6 +20,12 @@ INLINE Vec<T, N> from_words(const u32* words) {
 // a thread's loads can all be under way at once.
 template <int N, int A, class T>
 INLINE Vec<T, N> load_blocks(const T* pointer, int count) {
+#ifdef EXACT_READS
+  Vec<T, N> v = {};
+  LANES (N)
+    if (lane < count) set(v, lane, pointer[lane]);
+  return v;
+#else
   constexpr int kWords = N * sizeof(T) / 4;
   const int skew = A < 16 ? misalignment(pointer) : 0;
   u32 words[kWords + 4] = {};
@@ -34,6 +40,7 @@ INLINE Vec<T, N> load_blocks(const T* pointer, int count) {
   if constexpr (A < 4)
     LANES (kWords) words[lane] = funnel_right(words[lane], words[lane + 1], skew % 4 * 8);
   return from_words<T, N>(words);
+#endif
 }
 
 template <int N, int A, class T>
@@ -69,9 +76,11 @@ INLINE Vec<T, N> load(const T* pointer, int count) {
 //: prefetch
 template <class T>
 INLINE void prefetch(const T* pointer, idx first, idx count) {
+#ifndef EXACT_READS
   if (count <= 0) return;
   const int skew = misalignment(pointer + first);
   fetch_to_cache(pointer + first, -skew, (skew + count * sizeof(T) + 15) / 16 * 16);
+#endif
 }
 
 //: line_of_block

@@ -72,6 +72,7 @@ class Row {
   // One whose address is loaded too must follow the row's loads, or they would wait for it.
   void load_for_stores(const Stages& stages, bool dependent) {
     std::vector<ScalarId> stored;
+    stored.reserve(stages.row_stores.size());
     for (const int store : stages.row_stores) stored.push_back(kernel_.stores[store].value);
     const std::vector<bool> needed = reachable_from(kernel_, stored);
     std::vector<bool> waits = stages.per_column;

@@ -2,15 +2,19 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._guards import TracingContext
 from torch.fx import GraphModule
+from torch.utils._python_dispatch import _disable_current_modes
 
 from cupola import _C, _build
 from cupola._attention import fuse_attention
@@ -64,7 +68,7 @@ def compile_graph(
     with (
         reproducible(graph, example_inputs, settings),
         _C.Progress("tracing a graph"),
-        config.patch(cache_key_tag=config.cache_key_tag + cache_tag(settings)),
+        config.patch(cache_key_tag=config.cache_key_tag + cache_tag(settings) + attention_order(graph, settings)),
     ):
         compiled = run_aot_autograd(
             graph,
@@ -101,10 +105,17 @@ def run_aot_autograd(
         **aot_options,
     )
     # A cache entry holds both graphs, and is only written while these settings last.
-    with functorch_config.patch(
-        bundled_autograd_cache=True, force_non_lazy_backward_lowering=True, donated_buffer=True
+    with (
+        functorch_config.patch(bundled_autograd_cache=True, force_non_lazy_backward_lowering=True, donated_buffer=True),
+        saving_outside_fake_mode(),
     ):
         return compiler(graph, example_inputs)
+
+
+def saving_outside_fake_mode() -> AbstractContextManager[Any]:
+    """An entry holds the backward graph's constants, and those on a GPU cannot be copied to the host in that mode."""
+    save = _disable_current_modes()(AOTAutogradCache.save)
+    return mock.patch.object(AOTAutogradCache, "save", staticmethod(save))
 
 
 def first_saved_result(forward: GraphModule) -> int | None:
@@ -131,5 +142,12 @@ def cache_tag(settings: _C.Options) -> str:
     autocast = [torch.get_autocast_dtype(d) if torch.is_autocast_enabled(d) else None for d in ("cpu", "cuda")]
     cuda = torch.backends.cuda
     attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
-    libraries = attention, torch._C._get_sdp_priority_order(), torch.backends.cudnn.enabled
+    libraries = attention, torch.backends.cudnn.enabled
     return repr(("cupola", _build.identity(), settings.items(), torch.get_default_dtype(), autocast, libraries))
+
+
+def attention_order(graph: GraphModule, settings: _C.Options) -> str:
+    """A process's first attention on a GPU may change it, which is no reason for other graphs to miss the cache."""
+    graphs = (module.graph for module in graph.modules() if isinstance(module, GraphModule))
+    has_attention = any("attention" in str(node.target) for each in graphs for node in each.nodes)
+    return repr(torch._C._get_sdp_priority_order()) if has_attention or wants(settings, "fuse_attention") else ""

@@ -9,6 +9,7 @@
 #include "ir/error.h"
 #include "runtime/files.h"
 #include "runtime/host_compiler.h"
+#include "runtime/nvrtc.h"
 #include "test/host_cuda/allocations.h"
 #include "test/host_cuda/grid.h"
 
@@ -38,6 +39,7 @@ class HostDevice final : public Device {
               "-lm",
               "-I" + settings_.root,
               fmt::format("-DARCHITECTURE={}", settings_.target.architecture)};
+    if (allocations_are_exact()) flags_.emplace_back("-DEXACT_READS");
     if (compiler_.find("clang") == std::string::npos) {
       flags_.insert(flags_.end(), {"-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0"});
     }

@@ -35,6 +35,13 @@ def test_symbolic_sizes_change_no_bit(name):
     assert_same_bits(run_on(PROGRAMS[name], dynamic=True)[1], run_on(PROGRAMS[name])[1])
 
 
+@pytest.mark.parametrize("name", ["pointwise", "scans", "many_tensors"])
+def test_nothing_beside_a_tensor_is_read_if_torch_does_not_round_allocations(name, monkeypatch):
+    usual = run_on(PROGRAMS[name])[1]
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
+    assert_same_bits(run_on(PROGRAMS[name])[1], usual)
+
+
 @pytest.mark.parametrize(("name", "sm", "family"), [("block_rows", 90, "looped"), ("cluster_rows", 80, "split")])
 def test_rows_that_are_not_held_are_among_the_variants(name, sm, family):
     assert family in run_on(PROGRAMS[name], sm=sm, variant=1)[2].families

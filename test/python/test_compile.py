@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.utils import counters
 
 import cupola
 from python.helpers import check, compiled
@@ -111,3 +112,20 @@ def test_another_torch_gives_a_clear_error(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.99.0")
     with pytest.raises(ImportError, match=r"built for torch 2\.\d+, but this is torch 2\.99\.0"):
         cupola._build.check_torch_version()
+
+
+def test_only_a_graph_with_attention_is_cached_for_one_order_of_its_kernels():
+    def hits_in_another_order(program):
+        x, order = torch.randn(1, 2, 4, 8), torch._C._get_sdp_priority_order()
+        compiled(program)(x)
+        torch.compiler.reset()
+        before = counters["aot_autograd"]["autograd_cache_hit"]
+        torch._C._set_sdp_priority_order(order[::-1])
+        try:
+            compiled(program)(x)
+        finally:
+            torch._C._set_sdp_priority_order(order)
+        return counters["aot_autograd"]["autograd_cache_hit"] - before
+
+    assert hits_in_another_order(lambda x: x.sin() * 0.7219) == 1
+    assert hits_in_another_order(lambda x: F.scaled_dot_product_attention(x, x, x) * 0.7219) == 0

@@ -120,7 +120,8 @@ def test_threads_share_a_function_and_compile_its_kernels_together(device):
             x = torch.randn(2 + (7 * call + thread) % 9, 16, device=device, requires_grad=True)
             torch.testing.assert_close(outcome(run, (x,)), outcome(normalise, (x,)), rtol=1e-4, atol=1e-5)
 
-    with ThreadPoolExecutor(4) as pool:
+    # Each call with dynamic=True sets this for the whole process, and threads may undo each other's reset.
+    with torch._dynamo.config.patch(assume_static_by_default=True), ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
 
 

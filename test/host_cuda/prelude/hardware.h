@@ -92,7 +92,11 @@ INLINE int misalignment(const void* pointer) { return reinterpret_cast<u64>(poin
 UNCHECKED INLINE Words<4> read_block(const void* pointer, int offset) {
   const void* place = static_cast<const u8*>(pointer) + offset;
   machine->check_alignment(place, 16);
+#ifdef EXACT_READS
+  machine->check_bounds(place, 16);
+#else
   machine->check_bounds(place, 1);
+#endif
   return *static_cast<const Words<4>*>(place);
 }
 INLINE void fetch_to_cache(const void* pointer, int offset, u32 bytes) {
