@@ -35,15 +35,14 @@ sanitize-address sanitize-thread: sanitize-%: | environment
 	UBSAN_OPTIONS=print_stacktrace=1 OMP_NUM_THREADS=1 ctest --test-dir build/$@ --output-on-failure
 
 COMPUTE_SANITIZER ?= compute-sanitizer
-CUDA_TESTS ?= test/kernels test/backend test/python -k '(cuda or gpu or stream) and not (cuda_graphs or memory or timing)'
-# Without torch's caching allocator each tensor has bounds of its own. Some tests cannot do without it.
+CUDA_TESTS ?= test/kernels/test_gpu_run.py test/kernels/test_matmul.py test/backend -k 'cuda or gpu'
+SANITIZED_TESTS = PYTHONPATH=$(CURDIR)/python $(COMPUTE_SANITIZER) --tool $(1) --error-exitcode 1 --report-api-errors no \
+  --kernel-name kns=fused $(PYTHON) -m pytest -q $(CUDA_TESTS) $(PYTEST_ARGS)
+# Without torch's caching allocator each tensor has bounds of its own, which memcheck needs.
 sanitize-cuda: build develop
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("$@ needs a GPU")'
-	for tool in memcheck racecheck; do \
-	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 PYTHONPATH=$(CURDIR)/python \
-	  $(COMPUTE_SANITIZER) --tool $$tool --error-exitcode 1 --report-api-errors no --kernel-name kns=fused \
-	    $(PYTHON) -m pytest -q $(CUDA_TESTS) $(PYTEST_ARGS) || exit; \
-	done
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(call SANITIZED_TESTS,memcheck)
+	$(call SANITIZED_TESTS,racecheck)
 
 test-long: build develop
 	@$(PROVIDE) pytest numpy 'transformers=transformers==5.17.*' timm

@@ -24,9 +24,12 @@ INLINE u64 f64_bits(f64 x) { return __double_as_longlong(x); }
 INLINE f64 f64_from(u64 bits) { return __longlong_as_double(bits); }
 
 //: wait_for_predecessor
-// Waits until the kernel before this one has ended and its writes can be seen. No kernel lets the next one start
-// before it ends: blocks that are placed while others still run end up spread unevenly.
-INLINE void wait_for_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// Waits until the kernel before this one has ended and its writes can be seen. Only a kernel that leaves the GPU
+// nearly empty lets the next one in early: blocks that are placed among others end up spread unevenly.
+INLINE void wait_for_predecessor() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (gridDim.x <= 16) asm volatile("griddepcontrol.launch_dependents;");
+}
 
 //: FAULT
 #define FAULT(number, message) __assertfail("cupola: " message, "generated kernel", 0, __func__, 1)
