@@ -2,23 +2,20 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
-from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._guards import TracingContext
 from torch.fx import GraphModule
-from torch.utils._python_dispatch import _disable_current_modes
 
-from cupola import _C, _build
+from cupola import _C
 from cupola._attention import fuse_attention
 from cupola._attention_calls import adjust_attention_calls
+from cupola._autograd_cache import caching, keep_cacheable
 from cupola._compiled import CompiledGraph
 from cupola._decompositions import decomposition_table
 from cupola._logging import logger
@@ -63,13 +60,8 @@ def compile_graph(
             compiled.replay_lending_from(0)
         return compiled
 
-    config: Any = torch.compiler.config
     start = time.perf_counter()
-    with (
-        reproducible(graph, example_inputs, settings),
-        _C.Progress("tracing a graph"),
-        config.patch(cache_key_tag=config.cache_key_tag + cache_tag(settings) + attention_order(graph, settings)),
-    ):
+    with reproducible(graph, example_inputs, settings), _C.Progress("tracing a graph"):
         compiled = run_aot_autograd(
             graph,
             example_inputs,
@@ -92,9 +84,11 @@ def run_aot_autograd(
     **aot_options: Any,
 ) -> Callable[..., Any]:
     unpack_options(graph)
+    traced = set(graph.graph.nodes)
     if wants(settings, "fuse_attention"):
         fuse_attention(graph)
     adjust_attention_calls(graph)
+    keep_cacheable(set(graph.graph.nodes) - traced)
     training = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in example_inputs)
     compiler = aot_autograd(
         fw_compiler=forward,
@@ -104,18 +98,8 @@ def run_aot_autograd(
         keep_inference_input_mutations=True,
         **aot_options,
     )
-    # A cache entry holds both graphs, and is only written while these settings last.
-    with (
-        functorch_config.patch(bundled_autograd_cache=True, force_non_lazy_backward_lowering=True, donated_buffer=True),
-        saving_outside_fake_mode(),
-    ):
+    with caching(graph, settings), functorch_config.patch(donated_buffer=True):
         return compiler(graph, example_inputs)
-
-
-def saving_outside_fake_mode() -> AbstractContextManager[Any]:
-    """An entry holds the backward graph's constants, and those on a GPU cannot be copied to the host in that mode."""
-    save = _disable_current_modes()(AOTAutogradCache.save)
-    return mock.patch.object(AOTAutogradCache, "save", staticmethod(save))
 
 
 def first_saved_result(forward: GraphModule) -> int | None:
@@ -135,19 +119,3 @@ def without_donation(compiler: Callable[..., CompiledGraph]) -> Callable[..., Co
         return compiler(module, inputs)
 
     return compile_backward
-
-
-def cache_tag(settings: _C.Options) -> str:
-    """What shapes a Trace but is missing from AOTAutograd's own cache key."""
-    autocast = [torch.get_autocast_dtype(d) if torch.is_autocast_enabled(d) else None for d in ("cpu", "cuda")]
-    cuda = torch.backends.cuda
-    attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
-    libraries = attention, torch.backends.cudnn.enabled
-    return repr(("cupola", _build.identity(), settings.items(), torch.get_default_dtype(), autocast, libraries))
-
-
-def attention_order(graph: GraphModule, settings: _C.Options) -> str:
-    """A process's first attention on a GPU may change it, which is no reason for other graphs to miss the cache."""
-    graphs = (module.graph for module in graph.modules() if isinstance(module, GraphModule))
-    has_attention = any("attention" in str(node.target) for each in graphs for node in each.nodes)
-    return repr(torch._C._get_sdp_priority_order()) if has_attention or wants(settings, "fuse_attention") else ""

@@ -20,7 +20,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from cupola import _build
-from cupola._backend import cache_tag, compile_graph
+from cupola._autograd_cache import cache_tag
+from cupola._backend import compile_graph
 from cupola._options import parse_options
 
 # A file's name within the cache folder, which may move, and the settings that it was compiled with, as JSON.

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.utils import counters
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -133,6 +134,19 @@ def test_grouped_queries_keep_to_the_gpu_kernel_that_was_asked_for():
 
     operands = tuple(torch.randn(2, heads, 40, 16, device="cuda", dtype=torch.half) for heads in (6, 2))
     check(program, operands)
+
+
+def test_rewritten_graphs_are_cached(device):
+    def program(q, k, bias, rows):
+        grouped = F.scaled_dot_product_attention(q, repeat_heads(k, 3), repeat_heads(k, 3), bias)
+        return biased(q, q, grouped, bias), F.scaled_dot_product_attention(q, q, q, rows.expand(2, 1, 6, 6))
+
+    operands = [torch.randn(shape, device=device) for shape in [(2, 3, 6, 8), (2, 1, 6, 8), (6, 6), (6, 1)]]
+    before = counters["aot_autograd"]["autograd_cache_hit"]
+    for _ in range(2):
+        torch.compiler.reset()
+        check(program, operands, options=FUSE, rtol=1e-4, atol=1e-4)
+    assert counters["aot_autograd"]["autograd_cache_hit"] == before + 1
 
 
 def test_heads_stay_repeated_where_folding_would_be_wrong():

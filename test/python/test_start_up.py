@@ -27,6 +27,17 @@ def test_importing_loads_nothing_more_of_torch():
     assert in_new_process(code, CUPOLA_LOG="info") == {"packages": ["cupola"], "printed": "cupola: first\nsecond\n"}
 
 
+def test_compiling_does_not_import_inductors_code_generators():
+    code = """
+        import json, sys, torch
+        from torch._dynamo.utils import counters
+
+        torch.compile(lambda x: x.sin() * 0.5171, backend="cupola")(torch.ones(3))
+        print(json.dumps([counters["aot_autograd"]["autograd_cache_saved"], "torch._inductor.lowering" in sys.modules]))
+    """
+    assert in_new_process(code) == [1, False]
+
+
 def program(x, w):
     return (x @ w).tanh() * 0.4173
 
