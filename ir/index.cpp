@@ -60,10 +60,8 @@ Index rebuild(AtomKind kind, const Index& a, const Index& b) {
 }
 
 std::optional<Index> substitute_atom(const Atom& atom, const Replacement& replace) {
-  if (!atom.has_operands()) {
-    if (auto replaced = replace(atom)) return replaced;
-    if (atom.kind == AtomKind::Symbol) return std::nullopt;
-  }
+  if (auto replaced = replace(atom)) return replaced;
+  if (atom.kind == AtomKind::Symbol) return std::nullopt;
   const Index left = substitute(atom.left, replace);
   const Index right = substitute(atom.right, replace);
   if (left == atom.left && right == atom.right) return std::nullopt;

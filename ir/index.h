@@ -104,7 +104,7 @@ bool is_nonnegative(const Index& index);
 // Joins the digits of a number again: (i / n) * n + i % n is i.
 Index recombine(const Index& index);
 
-// Replaces each symbol or variable for which `replace` returns something, and simplifies.
+// Replaces each outermost atom for which `replace` returns something, and simplifies.
 using Replacement = std::function<std::optional<Index>(const Atom&)>;
 Index substitute(const Index& index, const Replacement& replace);
 // Replaces variable k of that role by values[k].

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
-#include <set>
 
 #include "scheduler/cpu_schedule.h"
 #include "scheduler/cuda_schedule.h"
@@ -22,26 +21,28 @@ bool needs_wide_indices(const Kernel& kernel, const std::vector<Index>& indices,
   return too_large(points) || too_large(kernel.columns) || std::ranges::any_of(indices, too_large);
 }
 
-// Only the symbols that shape addresses are looked at, so a batch size that merely counts rows makes no variants.
-std::vector<std::pair<int, int>> useful_multiples(const Kernel& kernel, std::vector<Index> indices, int vector,
-                                                  Sizes sizes) {
+// A symbol, a size that a view infers from symbols (such as a quantisation group's), or a stride's max(1, size).
+std::optional<Index> as_size(const Atom& atom) {
+  if (atom.kind == AtomKind::Symbol) return Index::symbol(atom.id, atom.range);
+  const bool inferred = atom.kind == AtomKind::Div && !atom.right.constant();
+  if (!atom.uniform || !(inferred || atom.kind == AtomKind::Max)) return std::nullopt;
+  return Index::unsimplified(atom.kind, atom.left, atom.right);
+}
+
+// Only the sizes that shape addresses are looked at, so a batch size that merely counts rows makes no variants.
+std::vector<Multiple> useful_multiples(const Kernel& kernel, std::vector<Index> indices, int vector, Sizes sizes) {
   indices.push_back(kernel.columns);
-  std::set<int> symbols;
+  std::vector<Multiple> multiples;
+  const auto note = [&](const Atom& atom) {
+    const std::optional<Index> size = as_size(atom);
+    if (!size || std::ranges::count(multiples, *size, &Multiple::size) > 0) return;
+    // Twice the vector keeps both halves of a chunked tensor whole.
+    const int factor = static_cast<int>(std::gcd(size->evaluate(sizes), int64_t{2} * vector));
+    if (factor >= vector) multiples.push_back({*size, factor});
+  };
   for (const Index& index : indices) {
     const bool already_whole = index.is_uniform() && index.known_multiple() % vector == 0;
-    if (already_whole) continue;
-    for_each_atom(index, [&](const Atom& atom) {
-      if (atom.kind == AtomKind::Symbol) symbols.insert(atom.id);
-    });
-  }
-  std::vector<std::pair<int, int>> multiples;
-  for (const int symbol : symbols) {
-    // Twice the vector keeps both halves of a chunked tensor whole.
-    for (const int factor : {2 * vector, vector}) {
-      if (factor == 1 || sizes[symbol] % factor != 0) continue;
-      multiples.emplace_back(symbol, factor);
-      break;
-    }
+    if (!already_whole) for_each_atom(index, note);
   }
   return multiples;
 }
@@ -73,10 +74,10 @@ std::vector<Schedule> schedules_for(const Kernel& kernel, const Target& target, 
 Index with_multiples(const Index& index, const Schedule& schedule) {
   if (schedule.multiples.empty()) return index;
   return substitute(index, [&](const Atom& atom) -> std::optional<Index> {
-    if (atom.kind != AtomKind::Symbol) return std::nullopt;
-    const auto found = std::ranges::find(schedule.multiples, atom.id, &std::pair<int, int>::first);
-    if (found == schedule.multiples.end()) return std::nullopt;
-    return found->second * (Index::symbol(atom.id, atom.range) / found->second);
+    for (const auto& [size, factor] : schedule.multiples) {
+      if (size.atom()->hash == atom.hash) return factor * (size / factor);
+    }
+    return std::nullopt;
   });
 }
 

@@ -46,6 +46,14 @@ enum class Family : uint8_t {
 
 std::string_view name_of(Family family);
 
+// A size that only the call knows, and a number that divides it.
+struct Multiple {
+  Index size;  // One atom.
+  int factor = 1;
+
+  bool operator==(const Multiple&) const = default;
+};
+
 // Who computes which element. It is plain data, and with the kernel and the target it decides the source text.
 // A schedule serves every situation that would choose it, so a new size of a known class compiles nothing.
 struct Schedule {
@@ -74,7 +82,7 @@ struct Schedule {
 
   bool wide = false;  // Indices need 64 bits.
   std::vector<bool> aligned;
-  std::vector<std::pair<int, int>> multiples;  // A symbol, and a number that divides it.
+  std::vector<Multiple> multiples;
 
   bool operator==(const Schedule&) const = default;
 };

@@ -62,6 +62,23 @@ def test_weights_with_symbolic_sizes(place, name):
     assert_is_one_kernel(fn, x, *tensors, dynamic=True)
 
 
+def test_one_program_serves_every_size_of_group(place):
+    fn = layer("int4", place)[0]
+    run = compiled(fn, dynamic=True)
+    before = cupola.stats()["programs_built"]
+    for group in (64, 96, 48, 6):
+        _, tensors, weight = layer("int4", place, group=group)
+        x = noise(place, 3, 768, dtype=BF16)
+        assert_is_product(run(x, *tensors), x, weight)
+    assert cupola.stats()["programs_built"] - before == 1
+
+
+def test_a_group_of_symbolic_size_shares_the_load_of_its_scale():
+    fn, tensors, _ = layer("int4", "cpu")
+    (kernel,) = cupola.explain(fn, (noise("cpu", 3, 768, dtype=BF16), *tensors), dynamic=True, target="sm_90").kernels
+    assert "Packed<bf16, 1> of" in kernel.source
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("name", ["int8", "uint8_zero_point", "int4_signed_high_first"])
 def test_weights_have_eagers_bits(place, name, dtype):
