@@ -10,6 +10,7 @@ import torch
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd import autograd_cache
 from torch._inductor import codecache
+from torch._inductor import config as inductor_config
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -66,6 +67,8 @@ def _without_inductor(make_key: Callable[..., Any]) -> Callable[..., Any]:
         with (
             mock.patch.multiple(codecache, create=True, **stand_ins),
             mock.patch.object(codecache.CacheBase, "get_system", staticmethod(_system)),
+            # Later releases have this hook import Inductor. A config refuses new values for it, so its class hides it.
+            mock.patch.object(type(inductor_config), "_cache_config_serializer", property(lambda _: None), create=True),
         ):
             return make_key(*args, **kwargs)
 
