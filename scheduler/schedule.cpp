@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <memory>
 #include <numeric>
 
 #include "scheduler/cpu_schedule.h"
@@ -22,11 +23,10 @@ bool needs_wide_indices(const Kernel& kernel, const std::vector<Index>& indices,
 }
 
 // A symbol, a size that a view infers from symbols (such as a quantisation group's), or a stride's max(1, size).
-std::optional<Index> as_size(const Atom& atom) {
-  if (atom.kind == AtomKind::Symbol) return Index::symbol(atom.id, atom.range);
-  const bool inferred = atom.kind == AtomKind::Div && !atom.right.constant();
-  if (!atom.uniform || !(inferred || atom.kind == AtomKind::Max)) return std::nullopt;
-  return Index::unsimplified(atom.kind, atom.left, atom.right);
+bool is_size(const Atom* atom) {
+  if (!atom || !atom->uniform) return false;
+  if (atom->kind == AtomKind::Max) return is_size(atom->left.atom()) || is_size(atom->right.atom());
+  return atom->kind == AtomKind::Symbol || (atom->kind == AtomKind::Div && !atom->right.constant());
 }
 
 // Only the sizes that shape addresses are looked at, so a batch size that merely counts rows makes no variants.
@@ -34,11 +34,12 @@ std::vector<Multiple> useful_multiples(const Kernel& kernel, std::vector<Index> 
   indices.push_back(kernel.columns);
   std::vector<Multiple> multiples;
   const auto note = [&](const Atom& atom) {
-    const std::optional<Index> size = as_size(atom);
-    if (!size || std::ranges::count(multiples, *size, &Multiple::size) > 0) return;
+    if (!is_size(&atom)) return;
+    const Index size = Index::of(std::make_shared<const Atom>(atom));
+    if (std::ranges::count(multiples, size, &Multiple::size) > 0) return;
     // Twice the vector keeps both halves of a chunked tensor whole.
-    const int factor = static_cast<int>(std::gcd(size->evaluate(sizes), int64_t{2} * vector));
-    if (factor >= vector) multiples.push_back({*size, factor});
+    const int factor = static_cast<int>(std::gcd(size.evaluate(sizes), int64_t{2} * vector));
+    if (factor >= vector) multiples.push_back({size, factor});
   };
   for (const Index& index : indices) {
     const bool already_whole = index.is_uniform() && index.known_multiple() % vector == 0;
