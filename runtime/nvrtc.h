@@ -11,11 +11,11 @@ struct Cubin {
   std::string log;  // Holds ptxas's count of registers and spilled bytes for each function.
 };
 
-// Whether NVRTC can be loaded. It needs no GPU.
 // Torch rounds allocations up, so a kernel may read all 16 aligned bytes around a tensor's last element. Not so with
 // its cache turned off, as for a memory checker: then kernels are compiled with EXACT_READS.
 bool allocations_are_exact();
 
+// Whether NVRTC can be loaded. It needs no GPU.
 bool has_nvrtc();
 // Such as "13.0". Throws Error, which says where to get NVRTC, if there is none.
 std::string nvrtc_release();
