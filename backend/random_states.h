@@ -9,6 +9,8 @@
 #include <utility>
 #include <vector>
 
+#include "backend/boxed.h"
+
 namespace cupola {
 
 // Puts generators back when it dies, so that a run whose results nobody sees draws no numbers.
@@ -31,6 +33,15 @@ class RandomStates {
   }
   void keep(c10::Device device) {
     if (device.is_cpu() || device.is_cuda()) keep(at::globalContext().defaultGenerator(device));
+  }
+  // All that an operator with these arguments may draw from.
+  void keep_for(const Stack& arguments) {
+    keep(c10::Device(c10::kCPU));
+    for (const at::Tensor& tensor : tensors_in(arguments)) keep(tensor.device());
+    for (const c10::IValue& argument : arguments) {
+      if (argument.isDevice()) keep(argument.toDevice());
+      if (argument.isGenerator() && argument.toGenerator().defined()) keep(argument.toGenerator());
+    }
   }
 
  private:

@@ -142,14 +142,7 @@ class Recorder {
 
   Stack shadows_of(const Operator& op, const Stack& arguments) {
     const Unrecorded unrecorded;
-    if (is_random(op)) {
-      random_states_.keep(c10::Device(c10::kCPU));
-      for (const at::Tensor& tensor : tensors_in(arguments)) random_states_.keep(tensor.device());
-      for (const c10::IValue& argument : arguments) {
-        if (argument.isDevice()) random_states_.keep(argument.toDevice());
-        if (argument.isGenerator() && argument.toGenerator().defined()) random_states_.keep(argument.toGenerator());
-      }
-    }
+    if (is_random(op)) random_states_.keep_for(arguments);
     return mapped(arguments, [](const at::Tensor& x) { return is_number(x) ? x : shadow_of(x); });
   }
 

@@ -96,9 +96,10 @@ struct Specializer::Entry {
     if (words != signature.words) return false;
     Words now;
     for (const at::Tensor& tensor : recording.captured) describe(tensor, now);
-    return now == captured_words && std::ranges::all_of(recording.offsets, [&](const auto& pinned) {
-             return input(signature, pinned.first).storage_offset() == pinned.second;
-           });
+    const auto has_offset = [&](const auto& pin) { return input(signature, pin.first).storage_offset() == pin.second; };
+    const auto is_same = [&](const auto& pin) { return input(signature, pin.first).is_same(pin.second); };
+    return now == captured_words && std::ranges::all_of(recording.offsets, has_offset) &&
+           std::ranges::all_of(recording.identities, is_same);
   }
 
   const at::Tensor& input(const Signature& signature, size_t position) const {

@@ -69,7 +69,10 @@ at::Tensor Tape::stand_in_for(const at::Tensor& tensor) {
   if (memory_of(tensor)) return tensor;
   const size_t count = externals_.size();
   at::Tensor stand_in = add_external(tensor);
-  if (externals_.size() == count) return stand_in;
+  if (externals_.size() == count) {
+    externals_[positions_.at(tensor.unsafeGetTensorImpl())].is_captured = true;
+    return stand_in;
+  }
   memory_of(stand_in)->is_known = is_fixed_ && is_fixed_(tensor);
   if (tensor.is_cpu() && !tensor.storage().allocator()) externals_.back().snapshot = duplicate(tensor);
   return stand_in;
@@ -207,9 +210,9 @@ void Tape::settle(size_t position) {
   External& external = externals_[position];
   const Memory& memory = *memory_of(external.stand_in);
   Trace& trace = recording_.trace;
-  // The function made it without the dispatcher, as from_blob() does, and has let go of it.
-  const bool is_temporary = position >= argument_count_ && external.real.use_count() == 1;
-  if (is_temporary && memory.writes > 0 && external.snapshot.defined()) {
+  // The function made it with from_blob(), and has let go of it. Others, as from data(), may share a captured memory.
+  const bool is_temporary = external.snapshot.defined() && external.real.use_count() == 1;
+  if (is_temporary && memory.writes > 0) {
     refuse("a write to a tensor that the function makes with from_blob(); make it outside, or return the result");
   }
   if (memory.writes == 0 && (is_temporary || (position >= argument_count_ && memory.is_known))) {
@@ -219,7 +222,11 @@ void Tape::settle(size_t position) {
   }
   const int input = static_cast<int>(trace.inputs.size());
   trace.inputs.push_back(memory.input);
-  if (position >= argument_count_) recording_.captured.push_back(external.real);
+  if (position >= argument_count_) {
+    recording_.captured.push_back(external.real);
+  } else if (external.is_captured) {
+    recording_.identities.emplace_back(input, external.real);
+  }
   if (memory.offset_matters) recording_.offsets.emplace_back(input, external.real.storage_offset());
   if (memory.writes == 0) return;
   recording_.written.push_back(input);

@@ -19,9 +19,10 @@ struct Recording {
   Stack constants;
   HostFunctions host_functions;
   std::vector<at::Tensor> captured;
-  std::vector<int> written;                      // Positions among the inputs.
-  std::vector<std::pair<int, int64_t>> offsets;  // An input, and the storage offset that it must have.
-  c10::IValue result;                            // With a placeholder for each output.
+  std::vector<int> written;                            // Positions among the inputs.
+  std::vector<std::pair<int, int64_t>> offsets;        // An input, and the storage offset that it must have.
+  std::vector<std::pair<int, at::Tensor>> identities;  // An argument, and the captured tensor that it must be.
+  c10::IValue result;                                  // With a placeholder for each output.
 };
 
 // Writes a Trace, which is functional, from tensors that alias and are updated. It follows memory rather than view
@@ -59,7 +60,8 @@ class Tape {
   struct External {
     at::Tensor real;
     at::Tensor stand_in;
-    at::Tensor snapshot;  // Of memory that torch does not own, which may be gone by the end.
+    at::Tensor snapshot;       // Of memory that torch does not own, which may be gone by the end.
+    bool is_captured = false;  // For an argument: the function also reaches it another way.
   };
 
   at::Tensor add_external(const at::Tensor& real);

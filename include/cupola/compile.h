@@ -36,6 +36,10 @@ concept ModulePointer = requires(T& module) {
   module->is_training();
 };
 
+// A string literal cannot come back out of a c10::IValue.
+template <class T>
+using Held = std::conditional_t<std::is_same_v<std::decay_t<const T>, const char*>, std::string, T>;
+
 }  // namespace detail
 
 // What compile() returns. Copies share their programs, and any number of threads may call it.
@@ -51,7 +55,7 @@ class Compiled {
   // vectors and tuples of those.
   template <class... Arguments>
   auto operator()(const Arguments&... arguments) const {
-    return run(std::index_sequence_for<Arguments...>(), arguments...);
+    return run<detail::Held<Arguments>...>(std::index_sequence_for<Arguments...>(), arguments...);
   }
 
  private:
@@ -66,7 +70,7 @@ class Compiled {
     }
   }
 
-  template <size_t... Positions, class... Arguments>
+  template <class... Arguments, size_t... Positions>
   auto run(std::index_sequence<Positions...> /*positions*/, const Arguments&... arguments) const {
     using Result = decltype(call(std::declval<Arguments&>()...));
     refuse_training();

@@ -129,6 +129,25 @@ TEST_F(CompileTest, AModuleIsReadAndUpdatedOnEveryCall) {
   EXPECT_TRUE(throws<std::invalid_argument>("training mode", [&] { compiled(ramp(3)); }));
 }
 
+TEST_F(CompileTest, ACapturedTensorMayAlsoBeAnArgument) {
+  const Tensor weight = ramp(3);
+  const auto compiled = cupola::compile([&](const Tensor& x) { return x.add(weight); });
+  for (const Tensor& x : {weight, at::ones({3}), weight}) EXPECT_TRUE(compiled(x).equal(x.add(weight)));
+}
+
+TEST_F(CompileTest, ACapturedTensorsDataFollowsAWrite) {
+  const Tensor count = at::zeros({3});
+  const auto compiled = cupola::compile([&](const Tensor& x) { return count.add_(1), x.mul(count.data()); });
+  for (int call = 1; call <= 2; ++call) EXPECT_TRUE(compiled(ramp(3)).equal(ramp(3).mul(call)));
+}
+
+TEST_F(CompileTest, TakesStringLiteralsAndReturnsReferences) {
+  const auto compiled = cupola::compile(
+      [](const Tensor& x, const std::string& how) -> const Tensor& { return how == "double" ? x.mul_(2) : x.neg_(); });
+  EXPECT_TRUE(compiled(ramp(3), "double").equal(ramp(3).mul(2)));
+  EXPECT_TRUE(compiled(ramp(3), "negate").equal(ramp(3).neg()));
+}
+
 TEST_F(CompileTest, AnOffsetIntoTheCallersStorageIsPartOfTheSignature) {
   const auto compiled = cupola::compile([](const Tensor& x) { return x.as_strided({2}, {1}, 2).neg(); });
   const Tensor whole = ramp(6);

@@ -369,3 +369,18 @@ def test_refusals():
         cupola.lower_torchscript(head)
     with pytest.raises(ValueError, match="unknown option 'fast'"):
         lowered(head, fast=True)
+
+
+def test_a_loop_may_start_from_a_weight_that_its_body_reads(device):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.start = nn.Parameter(torch.randn(8))
+
+        def forward(self, x):
+            state = self.start
+            for _ in range(40):
+                state = torch.tanh(state * x) + self.start
+            return state
+
+    check(Recurrent().to(device), (torch.rand(8, device=device) / 2,))
