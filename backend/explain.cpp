@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <charconv>
 
 #include "backend/compile.h"
 #include "backend/schedule_text.h"
@@ -15,14 +14,9 @@ namespace cupola {
 namespace {
 
 Target parse_target(const std::string& name) {
-  constexpr std::string_view kPrefix = "sm_";
-  int architecture = 0;
-  const char* end = name.data() + name.size();
-  if (!name.starts_with(kPrefix) || std::from_chars(name.data() + kPrefix.size(), end, architecture).ptr != end ||
-      architecture < 50) {
-    fail("unknown target '{}'; name a CUDA architecture, such as 'sm_90'", name);
-  }
-  return Target::cuda(architecture);
+  const std::optional<Target> target = cuda_target_named(name);
+  if (!target) fail("unknown target '{}'; name a CUDA architecture, such as 'sm_90'", name);
+  return *target;
 }
 
 // Python numbers reach a graph as 0-d float64 tensors, which stay on the CPU beside CUDA tensors.
@@ -50,20 +44,8 @@ Trace moved_to_gpu(Trace trace) {
   return trace;
 }
 
-std::vector<int64_t> sizes_of(const Type& type, Sizes symbols) {
-  std::vector<int64_t> sizes;
-  sizes.reserve(type.sizes.size());
-  for (const Index& size : type.sizes) sizes.push_back(size.evaluate(symbols));
-  return sizes;
-}
-
-// An expanded axis takes no memory.
 int64_t bytes_in(const Type& type, Sizes symbols) {
-  int64_t bytes = type.kind == ValueKind::Tensor ? size_of(type.dtype) : 0;
-  for (int axis = 0; axis < type.rank(); ++axis) {
-    if (type.strides.empty() || type.strides[axis] != 0) bytes *= type.sizes[axis].evaluate(symbols);
-  }
-  return bytes;
+  return type.kind == ValueKind::Tensor ? size_of(type.dtype) * elements_in(type, symbols) : 0;
 }
 
 // Reports a plan's steps in order, and follows the data from one to the next.
@@ -119,7 +101,7 @@ class StepReporter {
     }
     const Type& type = graph_[id].type;
     if (type.kind != ValueKind::Tensor) return;
-    tensors.push_back(fmt::format("{}[{}]", name_of(type.dtype), fmt::join(sizes_of(type, graph_.hints), ", ")));
+    tensors.push_back(fmt::format("{}[{}]", name_of(type.dtype), fmt::join(evaluated(type.sizes, graph_.hints), ", ")));
   }
 
   void read(NodeId id, StepReport& report) const { note(id, report.reads, report); }

@@ -54,14 +54,6 @@ bool writes_first_argument(const TraceCall& traced) {
   return !traced.call.on_host && name.starts_with("aten::") && name.ends_with('_') && !name.ends_with("__");
 }
 
-std::vector<int> references_in(const Argument& argument) {
-  std::vector<int> ids;
-  for_each_leaf(argument, [&](const Argument& leaf) {
-    if (const auto* reference = leaf.get<Reference>()) ids.push_back(reference->id);
-  });
-  return ids;
-}
-
 // The references in the arguments that the operator's schema marks as written.
 std::vector<int> written_by(const Call& call) {
   const auto op = call.on_host ? std::nullopt : find_operator(call.op);
@@ -73,19 +65,6 @@ std::vector<int> written_by(const Call& call) {
     if (alias && alias->isWrite()) std::ranges::copy(references_in(call.arguments[i]), std::back_inserter(written));
   }
   return written;
-}
-
-bool may_overlap(const Type& type, Sizes hints) {
-  if (product(type.sizes).evaluate(hints) == 0) return false;
-  const Axes order = stride_order(type.strides, hints);
-  int64_t span = 1;
-  for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
-    const int64_t size = type.sizes[*axis].evaluate(hints);
-    const int64_t stride = type.strides[*axis].evaluate(hints);
-    if (size > 1 && stride < span) return true;
-    span += (size - 1) * stride;
-  }
-  return false;
 }
 
 bool broadcasts_to(const Shape& own, const Shape& sizes) {

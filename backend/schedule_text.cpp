@@ -46,7 +46,7 @@ void add_cuda_layout(const Kernel& kernel, const Schedule& schedule, std::vector
 
 std::string reason_for_persistent(const Kernel& kernel, const Schedule& schedule, const Target& target) {
   if (schedule.run > 0) return "A row fits the registers, beside the sums over rows that are taken from the same read.";
-  if (std::ranges::count(kernel.scalars, ScalarKind::Reduce, &Scalar::kind) == 0) {
+  if (!has(kernel, ScalarKind::Reduce)) {
     return "Some values are the same along a row, so they are computed once for each row.";
   }
   if (!target.is_cuda) return fmt::format("A row of at most {} stays in the cache through every stage.", kCpuRowChunk);

@@ -2,6 +2,7 @@
 
 #include <complex>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
@@ -41,7 +42,7 @@ void for_each_leaf(ArgumentType& argument, const Visit& visit) {
   }
 }
 
-inline std::vector<int> references_in(const std::vector<Argument>& arguments) {
+inline std::vector<int> references_in(std::span<const Argument> arguments) {
   std::vector<int> ids;
   for (const Argument& argument : arguments) {
     for_each_leaf(argument, [&](const Argument& leaf) {
@@ -50,6 +51,8 @@ inline std::vector<int> references_in(const std::vector<Argument>& arguments) {
   }
   return ids;
 }
+
+inline std::vector<int> references_in(const Argument& argument) { return references_in(std::span(&argument, 1)); }
 
 // A call of a dispatcher operator, or of a function that only the host language can run.
 struct Call {

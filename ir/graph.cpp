@@ -139,12 +139,4 @@ void verify(const Graph& graph) {
   }
 }
 
-std::string text_of(const Graph& graph) {
-  std::string text;
-  for (NodeId id = 0; id < graph.size(); ++id) text += text_of(graph, id) + "\n";
-  text += "return";
-  for (const NodeId id : references_in(graph.outputs)) text += fmt::format(" %{}", id);
-  return text + "\n";
-}
-
 }  // namespace cupola

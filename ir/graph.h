@@ -75,6 +75,10 @@ struct Node {
   int origin = -1;  // The entry of Graph::origins that it was lowered from.
 
   bool in_memory() const { return kind <= NodeKind::View; }
+  // The node whose memory it lies in, if any.
+  NodeId viewed() const {
+    return kind == NodeKind::View || (kind == NodeKind::Result && operands.size() > 1) ? operands.back() : kNoNode;
+  }
 };
 
 // Two pieces of work that touch the same data but stay in separate kernels.
@@ -112,6 +116,5 @@ struct Graph {
 Graph without_dead_nodes(Graph graph);
 // Throws InternalError, naming the node, if the graph breaks one of the rules above.
 void verify(const Graph& graph);
-std::string text_of(const Graph& graph);
 
 }  // namespace cupola

@@ -59,6 +59,8 @@ std::vector<ScalarId> inputs_of(const Scalar& scalar) {
   return inputs;
 }
 
+bool is_direct_load(const Scalar& scalar) { return scalar.kind == ScalarKind::Load && inputs_of(scalar).empty(); }
+
 std::vector<ScalarId> inputs_of(const Store& store) {
   std::vector<ScalarId> inputs = {store.value};
   add_inputs(inputs, store.guard, store.address);
@@ -69,8 +71,12 @@ std::string_view name_of(KernelKind kind) {
   return std::array{"pointwise", "row", "column", "scan", "matmul"}[static_cast<size_t>(kind)];
 }
 
+bool has(const Kernel& kernel, ScalarKind kind) { return std::ranges::count(kernel.scalars, kind, &Scalar::kind) > 0; }
+
+std::vector<int> all_stores(const Kernel& kernel) { return all_axes(static_cast<int>(kernel.stores.size())); }
+
 bool has_work(const Kernel& kernel, Sizes sizes) {
-  return kernel.rows.evaluate(sizes) > 0 || std::ranges::count(kernel.scalars, ScalarKind::Total, &Scalar::kind) > 0;
+  return kernel.rows.evaluate(sizes) > 0 || has(kernel, ScalarKind::Total);
 }
 
 std::vector<Index> indices_of(const Kernel& kernel) {

@@ -47,6 +47,8 @@ struct Scalar {
 
 // The operands, the guard, and the scalars that `index` reads.
 std::vector<ScalarId> inputs_of(const Scalar& scalar);
+// A load that waits for no other value.
+bool is_direct_load(const Scalar& scalar);
 
 struct Store {
   int buffer = 0;
@@ -54,7 +56,7 @@ struct Store {
   ScalarId value = kNoScalar;
   ScalarId guard = kNoScalar;
   Update update = Update::Distinct;
-  bool per_column = false;  // Else once for each row.
+  bool per_column = false;  // Else once for each row, or for each column if it stores a total.
   bool in_place = false;    // The kernel may read this element's old value, through this buffer or another.
 
   bool operator==(const Store&) const = default;
@@ -113,6 +115,9 @@ struct Kernel {
   Index column() const { return Index::variable(Role::Loop, kColumn, columns); }
 };
 
+bool has(const Kernel& kernel, ScalarKind kind);
+// The positions in Kernel::stores.
+std::vector<int> all_stores(const Kernel& kernel);
 // Whether it must be launched at these sizes. With no rows, its totals are still to be set to zero.
 bool has_work(const Kernel& kernel, Sizes sizes);
 // Every index expression in the scalars and the stores.
@@ -123,6 +128,7 @@ Kernel at_row(Kernel kernel, const Index& row);
 std::vector<bool> reachable_from(const Kernel& kernel, std::vector<ScalarId> roots);
 // Marks the totals and all that is computed from them.
 std::vector<bool> after_totals(const Kernel& kernel);
+// Batching takes kernels with the same text to do the same work, so it must show all that a pointwise one does.
 std::string text_of(const Kernel& kernel);
 
 // One sweep over a row's columns.

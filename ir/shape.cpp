@@ -58,6 +58,34 @@ std::optional<Axes> dense_order(const Shape& sizes, const Shape& strides, Sizes 
   return order;
 }
 
+bool may_overlap(const Type& type, Sizes symbols) {
+  if (product(type.sizes).evaluate(symbols) == 0) return false;
+  const Axes order = stride_order(type.strides, symbols);
+  int64_t span = 1;
+  for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
+    const int64_t size = type.sizes[*axis].evaluate(symbols);
+    const int64_t stride = type.strides[*axis].evaluate(symbols);
+    if (size > 1 && stride < span) return true;
+    span += (size - 1) * stride;
+  }
+  return false;
+}
+
+int64_t elements_in(const Type& type, Sizes symbols) {
+  int64_t count = 1;
+  for (int axis = 0; axis < type.rank(); ++axis) {
+    if (type.strides.empty() || type.strides[axis] != 0) count *= type.sizes[axis].evaluate(symbols);
+  }
+  return count;
+}
+
+std::vector<int64_t> evaluated(const Shape& shape, Sizes symbols) {
+  std::vector<int64_t> numbers;
+  numbers.reserve(shape.size());
+  for (const Index& index : shape) numbers.push_back(index.evaluate(symbols));
+  return numbers;
+}
+
 Index address_of(const std::vector<Index>& coordinates, const Shape& strides) {
   Index address = 0;
   for (size_t axis = 0; axis < coordinates.size(); ++axis) address = address + coordinates[axis] * strides[axis];

@@ -23,7 +23,7 @@ struct Type {
   DType dtype = DType::F32;
   Place place;
   Shape sizes;
-  Shape strides;  // In elements. Empty for a graph node that has no memory of its own.
+  Shape strides;  // In elements. For a graph node with no memory of its own, they are empty or a hint.
 
   int rank() const { return static_cast<int>(sizes.size()); }
 };
@@ -38,6 +38,11 @@ Shape contiguous_strides(const Shape& sizes);
 Axes stride_order(const Shape& strides, Sizes hints);
 // The order in which the axes tile memory with no gap or overlap, if they do.
 std::optional<Axes> dense_order(const Shape& sizes, const Shape& strides, Sizes hints);
+// Whether two of its elements may be at one address, at these sizes.
+bool may_overlap(const Type& type, Sizes symbols);
+// An expanded axis counts once.
+int64_t elements_in(const Type& type, Sizes symbols);
+std::vector<int64_t> evaluated(const Shape& shape, Sizes symbols);
 // The sum of coordinate times stride.
 Index address_of(const std::vector<Index>& coordinates, const Shape& strides);
 // The coordinates of element `position` when the axes in `order` are counted through. Other axes get 0.

@@ -23,7 +23,8 @@ struct TraceCall {
 };
 
 // What every front end produces: functional ATen calls, and each result's dtype and layout as eager gives them.
-// Inputs are updated only by aten::copy_ calls near the end. Integer arithmetic on sizes is folded into Index.
+// Inputs are updated by aten::copy_ calls near the end, or by library calls that write to an argument. Integer
+// arithmetic on sizes is folded into Index.
 struct Trace {
   std::vector<TraceValue> values;
   std::vector<int> inputs;

@@ -171,11 +171,7 @@ std::string Body::columns() {
   if (points_.along == Points::Along::Rows || points_.lanes == 1) {
     return with_lanes({fmt::format("literal<i64>({})", first), 1}, points_.lanes);
   }
-  if (lanes_share_register()) return fmt::format("ramp<{}, 1>({})", points_.lanes, first);
-  std::string name = out_.fresh("t");
-  out_.line("{} {} = {{}};", vector_type(DType::I64, points_.lanes), name);
-  out_.line("LANES({}) set({}, lane, i64({} + lane));", points_.lanes, name, first);
-  return name;
+  return fmt::format("ramp<{}, 1>({})", points_.lanes, first);
 }
 
 Body::Variable Body::declare(ScalarId id, int lanes, const std::string& expression) {

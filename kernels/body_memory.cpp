@@ -145,6 +145,8 @@ void Body::print_whole_store(const Store& store, const Index& first) {
       aligned < kAlignment ? bytes >= kAlignment && points_.threads >= kFewestThreadsToShift : bytes == 2 * kAlignment;
   const bool follows_row = !uses(store.address - kernel_.column(), Role::Loop, kColumn) && inputs_of(store).size() == 1;
   if (points_.threads > 1 && in_pieces && follows_row) {
+    // A thread also writes its neighbour's elements, which that one must have read.
+    if (store.in_place) out_.line("if ({}) sync_warp();", points_.all_full);
     out_.line("store_together<{}, {}>({}, {}, {}{});", points_.threads, aligned, points_.all_full, place, stored,
               count);
     return;

@@ -40,7 +40,7 @@ Streams::Streams(const Kernel& kernel, int variable, std::vector<ScalarId> roots
 }
 
 Streams::Streams(const Kernel& kernel, int variable)
-    : Streams(kernel, variable, all_scalars(kernel), all_axes(static_cast<int>(kernel.stores.size()))) {}
+    : Streams(kernel, variable, all_scalars(kernel), all_stores(kernel)) {}
 
 void Streams::prefetch(Writer& out, const Index& row, const Index& column) const {
   print(out, row, column, kBytesAhead);

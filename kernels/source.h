@@ -28,7 +28,8 @@ struct Parameter {
 uint64_t divisor_word(int64_t divisor);
 
 // One launch of an extern "C" function. All phases of a kernel take the same arguments.
-//   CUDA: a grid of `blocks` by `threads`, with one kernel parameter for each word. The cluster size is in the text.
+//   CUDA: a grid of `blocks` by `threads`, with one parameter for each word unless `takes_table`.
+//         The cluster size is in the text.
 //   CPU:  int function(const uint64_t* words, int64_t begin, int64_t end) runs blocks [begin, end) and returns a Fault.
 //         Threads may share out the blocks in any way, but at least `grain` at a time are worth a thread.
 struct Phase {

@@ -45,18 +45,20 @@ std::string why_not_replayable(const Plan& plan) {
       if (std::string reason = why_not_replayable(node); !reason.empty()) return reason;
     }
     if (!node.in_memory() || (node.kind == NodeKind::Input && node.type.kind == ValueKind::Number)) continue;
-    if (node.type.kind != ValueKind::Tensor || (node.kind == NodeKind::Result && !node.bindings.empty())) {
+    if (node.type.kind == ValueKind::Opaque) return "it holds a value that is not a dense tensor";
+    if (node.type.kind == ValueKind::Number || (node.kind == NodeKind::Result && !node.bindings.empty())) {
       return "the host needs a value that depends on a tensor's contents";
     }
     if (!(node.type.place == gpu)) return "it has tensors on several devices";
   }
-  return "";
+  const auto works = [](const Step& step) { return step.kind == Step::Kind::Launch || step.kind == Step::Kind::Call; };
+  return std::ranges::any_of(plan.steps, works) ? "" : "it launches nothing";
 }
 
 std::vector<int> written_inputs(const Plan& plan) {
   std::set<int> positions;
   const auto note = [&](NodeId id) {
-    while (plan.graph[id].kind == NodeKind::View) id = plan.graph[id].operands[0];
+    while (plan.graph[id].viewed() != kNoNode) id = plan.graph[id].viewed();
     if (plan.graph[id].kind == NodeKind::Input) positions.insert(plan.graph[id].number);
   };
   for (const Node& node : plan.graph.nodes) {

@@ -75,12 +75,14 @@ class CudaDevice final : public Device {
     launches_early_ = waits_for_predecessor(target_) && version >= kFirstDriverThatCapturesEarlyLaunches;
     std::array<char, 256> name = {};
     driver_.check(driver_.get_device_name(name.data(), name.size() - 1, handle), "name the GPU");
-    fingerprint_ = fmt::format("{}\n{}", name.data(), nvrtc_fingerprint(target_));
+    fingerprint_ = fmt::format("{}\n{}", name.data(), nvrtc_fingerprint(target_, exact_reads_));
   }
 
   Target target() const override { return target_; }
   std::string fingerprint() const override { return fingerprint_; }
-  std::string compile(const KernelSource& source) const override { return compile_cuda(source.text(), target_).binary; }
+  std::string compile(const KernelSource& source) const override {
+    return compile_cuda(source.text(), target_, exact_reads_).binary;
+  }
 
   std::vector<void*> load(const std::string& binary, const KernelSource& source) const override {
     const ContextScope scope(driver_, context_);
@@ -132,6 +134,7 @@ class CudaDevice final : public Device {
   Target target_;
   std::string fingerprint_;
   bool launches_early_ = false;
+  bool exact_reads_ = allocations_are_exact();
 };
 
 }  // namespace

@@ -138,9 +138,13 @@ std::optional<size_t> CustomTuning::choose(const Arguments& arguments, const Tun
 
   const KeptRandomState on_cpu(c10::kCPU);
   const KeptRandomState on_device(device);
-  const Arguments inputs = timing_arguments(*this, arguments);
-  for (const Candidate& candidate : candidates) contest.contenders.emplace_back([&] { candidate.run(inputs); });
-  return hold(contest);
+  try {
+    const Arguments inputs = timing_arguments(*this, arguments);
+    for (const Candidate& candidate : candidates) contest.contenders.emplace_back([&] { candidate.run(inputs); });
+    return hold(contest);
+  } catch (const c10::OutOfMemoryError&) {
+    return 0;  // A model that only just fits must still run.
+  }
 }
 
 std::shared_ptr<const CustomTuning> find_tuning(const c10::OperatorName& op) {

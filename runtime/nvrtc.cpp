@@ -93,11 +93,11 @@ const Nvrtc& nvrtc() {
   return *find_nvrtc();
 }
 
-std::vector<std::string> flags_for(const Target& target) {
+std::vector<std::string> flags_for(const Target& target, bool exact_reads) {
   std::vector<std::string> flags = compiler_flags(target);
   flags.push_back(fmt::format("--gpu-architecture=sm_{}", target.architecture));
   flags.emplace_back("--ptxas-options=-v");
-  if (allocations_are_exact()) flags.emplace_back("-DEXACT_READS");
+  if (exact_reads) flags.emplace_back("-DEXACT_READS");
   return flags;
 }
 
@@ -109,17 +109,17 @@ bool has_nvrtc() { return find_nvrtc() != nullptr; }
 
 std::string nvrtc_release() { return nvrtc().release; }
 
-std::string nvrtc_fingerprint(const Target& target) {
-  return fmt::format("NVRTC {} {}", nvrtc().release, fmt::join(flags_for(target), " "));
+std::string nvrtc_fingerprint(const Target& target, bool exact_reads) {
+  return fmt::format("NVRTC {} {}", nvrtc().release, fmt::join(flags_for(target, exact_reads), " "));
 }
 
-Cubin compile_cuda(const std::string& text, const Target& target) {
+Cubin compile_cuda(const std::string& text, const Target& target, bool exact_reads) {
   const Nvrtc& api = nvrtc();
   void* program = nullptr;
   api.check(api.create(&program, text.c_str(), "kernel.cu", 0, nullptr, nullptr));
   const std::unique_ptr<void*, decltype(api.destroy)> cleanup(&program, api.destroy);
 
-  const std::vector<std::string> flags = flags_for(target);
+  const std::vector<std::string> flags = flags_for(target, exact_reads);
   std::vector<const char*> words;
   words.reserve(flags.size());
   for (const std::string& flag : flags) words.push_back(flag.c_str());

@@ -20,8 +20,8 @@ bool has_nvrtc();
 // Such as "13.0". Throws Error, which says where to get NVRTC, if there is none.
 std::string nvrtc_release();
 // NVRTC's version and the flags for that target.
-std::string nvrtc_fingerprint(const Target& target);
+std::string nvrtc_fingerprint(const Target& target, bool exact_reads);
 // Throws with the log if the text does not compile.
-Cubin compile_cuda(const std::string& text, const Target& target);
+Cubin compile_cuda(const std::string& text, const Target& target, bool exact_reads = false);
 
 }  // namespace cupola

@@ -15,11 +15,7 @@ SlotMap::SlotMap(const Plan& plan) : positions_(plan.graph.size(), -1) {
   }
 
   const auto mark_written = [&](NodeId id) {
-    uses_[position(id)].written = true;
-    while (graph[id].kind == NodeKind::View) {
-      id = graph[id].operands[0];
-      uses_[position(id)].written = true;
-    }
+    for (; id != kNoNode; id = graph[id].viewed()) uses_[position(id)].written = true;
   };
   for (const Step& step : plan.steps) {
     if (step.kind == Step::Kind::View) uses_[position(graph[step.slot].operands[0])].addressed = true;

@@ -15,14 +15,6 @@ int64_t elements_reached(const Kernel& kernel, const Index& address, Sizes symbo
   return count;
 }
 
-int64_t elements_in(const Type& type, Sizes symbols) {
-  int64_t count = 1;
-  for (int axis = 0; axis < type.rank(); ++axis) {
-    if (type.strides.empty() || type.strides[axis] != 0) count *= type.sizes[axis].evaluate(symbols);
-  }
-  return count;
-}
-
 }  // namespace
 
 int64_t bytes_moved(const Graph& graph, const Kernel& kernel, Sizes symbols) {

@@ -63,16 +63,15 @@ class Batcher {
   // Only the last of the tasks may be a call with effects, past which nothing moves.
   void add_stretch(std::span<Task> tasks) {
     std::vector<int> forms = forms_of(tasks);
+    std::set<NodeId> read;
     std::set<NodeId> written;
     for (const Task& task : tasks) {
-      for (const auto& [memory, writes] : accesses_of(task)) {
-        if (writes) written.insert(memory);
-      }
+      for (const auto& [memory, writes] : accesses_of(task)) (writes ? written : read).insert(memory);
     }
     // Work on the inputs alone, such as casting weights, would else be needed before the next of its form is seen.
     std::vector<size_t> later;
     for (size_t i = 0; i < tasks.size(); ++i) {
-      if (forms[i] >= 0 && may_go_first(*tasks[i].kernel, written)) {
+      if (forms[i] >= 0 && may_go_first(*tasks[i].kernel, read, written)) {
         add(std::move(tasks[i]), forms[i]);
       } else {
         later.push_back(i);
@@ -116,15 +115,17 @@ class Batcher {
            });
   }
 
-  bool may_go_first(const Kernel& kernel, const std::set<NodeId>& written) const {
+  // What nothing here reads holds no batch up, and would only take its memory sooner.
+  bool may_go_first(const Kernel& kernel, const std::set<NodeId>& read, const std::set<NodeId>& written) const {
     const auto is_at_hand = [&](const Buffer& buffer) {
       const Node& node = graph_[buffer.slot];
       if (!buffer.written) return node.kind == NodeKind::Input && !written.contains(buffer.slot);
       const bool is_fresh = node.kind == NodeKind::Materialize || node.kind == NodeKind::Map;
       return is_fresh && product(node.type.sizes) == kernel.rows;
     };
+    const auto is_awaited = [&](const Buffer& buffer) { return buffer.written && read.contains(buffer.slot); };
     return kernel.rows.constant() && kernel.buffers.size() > kernel.stores.size() &&
-           std::ranges::all_of(kernel.buffers, is_at_hand);
+           std::ranges::any_of(kernel.buffers, is_awaited) && std::ranges::all_of(kernel.buffers, is_at_hand);
   }
 
   // A number for each task, which is negative unless enough of them have its form.

@@ -82,7 +82,7 @@ std::vector<ScalarId> transposed_loads(const Kernel& kernel, int64_t width, Size
   std::vector<ScalarId> loads;
   for (ScalarId id = 0; id < std::ssize(kernel.scalars); ++id) {
     const Scalar& load = kernel.scalars[id];
-    if (load.kind != ScalarKind::Load || !inputs_of(load).empty()) continue;
+    if (!is_direct_load(load)) continue;
     const auto at = [&](int64_t row) { return evaluate(load.index, sizes, [&](const Atom&) { return row; }); };
     if (at(width) - at(0) == 1 && at(1) - at(0) >= kShortestLine) loads.push_back(id);
   }

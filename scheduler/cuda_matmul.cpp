@@ -7,7 +7,6 @@
 namespace cupola {
 namespace {
 
-constexpr int kWarp = 32;
 constexpr int kTokenTile = 8;
 // Accumulators that a thread can hold beside two turns' weights.
 constexpr int kMostSums = 64;

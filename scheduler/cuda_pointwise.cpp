@@ -21,8 +21,7 @@ struct TileAxis {
 
 // The axis along which the load is contiguous, if that is not the innermost: a term row / stride % height.
 std::optional<TileAxis> transposed_axis(const Kernel& kernel, const Scalar& load, Sizes sizes) {
-  if (load.kind != ScalarKind::Load || !inputs_of(load).empty() || std::abs(step_along(kRow, load.index, sizes)) <= 1)
-    return {};
+  if (!is_direct_load(load) || std::abs(step_along(kRow, load.index, sizes)) <= 1) return {};
   for (const Term& term : load.index.terms()) {
     if (term.coefficient != 1 || term.factors.size() != 1) continue;
     const Atom* digit = term.factors[0].get();

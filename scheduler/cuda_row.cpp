@@ -6,12 +6,10 @@
 namespace cupola {
 namespace {
 
-constexpr int kWarp = 32;
 constexpr int kMostHeldSteps = 8;
 constexpr int kLargestCluster = 8;  // The most that every GPU with clusters allows.
 constexpr int kLargestBlock = 1024;
 constexpr int kSplitThreads = 256;
-constexpr int kRegistersInMultiprocessor = 1 << 16;
 constexpr int kFewestSpareRegisters = 20;
 constexpr int kFewestRegisters = 48;  // With fewer, blocks would exceed the 1,536 threads of some multiprocessors.
 // For a row and its totals. A thread may have 255.
@@ -19,7 +17,7 @@ constexpr int kMostRegistersWithTotals = 160;
 constexpr int64_t kFewestRowsWithTotals = 2048;
 
 // The virtual lanes of a row, which with kRowVector fix its order of summation. Nothing but the length may enter.
-// Two to four vectors for each lane spread the cost of merging lanes, and waste little on a row's ragged end.
+// Several vectors for each lane spread the cost of merging lanes, and waste little on a row's ragged end.
 int lanes_for(int64_t vectors) {
   if (vectors <= 24) return power_of_two_above(vectors, 1, 8);
   if (vectors <= 128) return power_of_two_above(ceil_div(vectors, 3), 16, kWarp);
@@ -35,8 +33,6 @@ int blocks_that_fit(int threads, int64_t held_registers) {
   const int64_t each = std::max<int64_t>(held_registers + kFewestSpareRegisters, kFewestRegisters);
   return static_cast<int>(kRegistersInMultiprocessor / (threads * each));
 }
-
-bool has(const Kernel& kernel, ScalarKind kind) { return std::ranges::count(kernel.scalars, kind, &Scalar::kind) > 0; }
 
 // The threads that go through a run of rows are few, so it may pay to ask for the next row early.
 std::vector<Schedule> schedules_with_totals(int64_t vectors, const Kernel& kernel, const Target& target, Sizes sizes) {
@@ -55,8 +51,10 @@ std::vector<Schedule> schedules_with_totals(int64_t vectors, const Kernel& kerne
 int rows_ahead(const Kernel& kernel, const Target& target, int64_t vectors) {
   if (target.architecture < 90) return 0;
   const int64_t row_bytes = std::max(bytes_streamed(kernel), 1) * vectors * kRowVector;
+  constexpr int64_t kBytesAhead = 4 << 20;
+  if (row_bytes > kBytesAhead) return 0;
   // From 6 to 12 MiB, in few classes. Half or twice as far ahead gains half as much.
-  return power_of_two_above((int64_t{4} << 20) / row_bytes, 1, 1 << 20) * 3 / 2;
+  return power_of_two_above(kBytesAhead / row_bytes, 1, 1 << 20) * 3 / 2;
 }
 
 std::vector<Schedule> schedules_with(int lanes, int64_t vectors, const Kernel& kernel, const Target& target,
@@ -128,8 +126,9 @@ std::vector<Schedule> cuda_row_schedules(const Kernel& kernel, const Target& tar
   // With no order to keep, a lane takes several vectors, to spread the cost of the row's own values.
   const int lanes = power_of_two_above(ceil_div(vectors, 4), 2, 256);
   std::vector<Schedule> schedules;
-  for (const int each : {lanes, std::min(2 * lanes, 256), lanes / 2})
-    schedules.push_back(schedules_with(each, vectors, kernel, target, sizes)[0]);
+  for (const int each : {lanes, 2 * lanes, lanes / 2}) {
+    if (each <= 256) schedules.push_back(schedules_with(each, vectors, kernel, target, sizes)[0]);
+  }
   return schedules;
 }
 

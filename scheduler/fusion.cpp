@@ -56,7 +56,7 @@ class Fuser {
     }
     // Last, because a row kernel has fewer partners to choose from.
     for (const auto& [first, second, reason] : refused_) try_to_fuse_by_rows(tasks_.find(first), tasks_.find(second));
-    for (const auto& [first, second, reason] : refused_) try_to_carry_totals(tasks_.find(first), tasks_.find(second));
+    for (auto& [first, second, reason] : refused_) try_to_carry_totals(tasks_.find(first), tasks_.find(second), reason);
     for (const auto& [first, second, reason] : refused_) try_to_share_a_launch(tasks_.find(first), tasks_.find(second));
     Fused fused{{}, final_refusals()};
     for (const TaskId id : tasks_.order()) fused.tasks.push_back(std::move(tasks_[id]));
@@ -191,12 +191,14 @@ class Fuser {
     if (merged) tasks_.join(first, second, std::move(*merged));
   }
 
-  void try_to_carry_totals(TaskId first, TaskId second) {
+  void try_to_carry_totals(TaskId first, TaskId second, std::string_view& reason) {
     if (tasks_.waits_directly(first, second)) std::swap(first, second);
     if (tasks_[first].kernel->kind == tasks_[second].kernel->kind || !is_gpu_(tasks_[first].kernel->place)) return;
     if (tasks_[first].scatters || tasks_[second].scatters || tasks_.may_have_task_between(first, second)) return;
     auto merged = merge_as_totals(*tasks_[first].kernel, *tasks_[second].kernel, storage_.owner, graph_.hints);
-    if (merged) tasks_.join(first, second, std::move(*merged));
+    if (!merged) return;
+    if (auto* kernel = std::get_if<Kernel>(&*merged)) return tasks_.join(first, second, std::move(*kernel));
+    reason = std::get<std::string_view>(*merged);
   }
 
   void try_to_share_a_launch(TaskId first, TaskId second) {
@@ -204,7 +206,8 @@ class Fuser {
     if (tasks_.waits_directly(second, first) || tasks_.waits_directly(first, second)) return;
     if (tasks_[first].calls_before != tasks_[second].calls_before || tasks_.may_have_task_between(first, second))
       return;
-    auto both = side_by_side(*tasks_[first].kernel, *tasks_[second].kernel, graph_.hints);
+    const Kernel& kernel = *tasks_[first].kernel;
+    auto both = side_by_side(kernel, *tasks_[second].kernel, is_gpu_(kernel.place), graph_.hints);
     if (both) tasks_.join(first, second, std::move(*both));
   }
 

@@ -28,7 +28,7 @@ bool comes_from_far(const Kernel& kernel, const Scalar& scalar) {
 
 // Such as a weight for each channel of an image: one register serves a whole vector.
 bool is_same_in_vector(const Kernel& kernel, const Scalar& scalar) {
-  if (kernel.kind != KernelKind::Row || scalar.kind != ScalarKind::Load || !inputs_of(scalar).empty()) return false;
+  if (kernel.kind != KernelKind::Row || !is_direct_load(scalar)) return false;
   constexpr int kLane = kColumn + 1;
   const Index column = kRowVector * Index::variable(Role::Loop, kColumn, ceil_div(kernel.columns, kRowVector)) +
                        Index::variable(Role::Loop, kLane, kRowVector);
@@ -79,8 +79,7 @@ std::vector<ScalarId> shared_loads(const Kernel& kernel, const Stages& stages) {
   std::vector<ScalarId> loads;
   for (ScalarId id = 0; id < std::ssize(kernel.scalars); ++id) {
     const Scalar& load = kernel.scalars[id];
-    const bool is_free = load.kind == ScalarKind::Load && inputs_of(load).empty();
-    if (is_free && stages.per_column[id] && !uses(load.index, Role::Loop, kRow)) loads.push_back(id);
+    if (is_direct_load(load) && stages.per_column[id] && !uses(load.index, Role::Loop, kRow)) loads.push_back(id);
   }
   return loads;
 }

@@ -6,7 +6,7 @@
 
 namespace cupola {
 
-// An identifier made from the kernel's first few operators, such as "fused_add_layer_norm".
+// An identifier made from the kernel's first and last few operators, such as "fused_add_layer_norm".
 std::string kernel_name(const Kernel& kernel, const Graph& graph);
 
 }  // namespace cupola

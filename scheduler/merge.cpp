@@ -14,6 +14,8 @@ namespace {
 constexpr size_t kMostScalars = 1000;
 constexpr size_t kMostBuffers = 48;
 constexpr int64_t kFewestRows = 64;
+// A row with no reduction gets one block, so longer ones must be as many more.
+constexpr int64_t kMostColumnsPerRow = 128;
 
 // Empty if the rule allows the fusion, else the reason why not.
 using Verdict = std::string_view;
@@ -134,7 +136,9 @@ Merged merge_into(const Kernel& space, const Kernel& first, const Embedding& fir
 // Rows are no slower than a flat walk if they are many, fill whole vectors, and nothing in them wants tiles.
 bool suits_rows(const Kernel& kernel, Sizes hints) {
   const int64_t columns = kernel.columns.evaluate(hints);
-  if (kernel.rows.evaluate(hints) < kFewestRows || columns < 2 * kRowVector || columns % kRowVector != 0) return false;
+  const int64_t rows = kernel.rows.evaluate(hints);
+  if (rows < std::max(kFewestRows, columns / kMostColumnsPerRow)) return false;
+  if (columns < 2 * kRowVector || columns % kRowVector != 0) return false;
   return std::ranges::all_of(indices_of(kernel),
                              [&](const Index& index) { return std::abs(step_along(kColumn, index, hints)) <= 1; });
 }
@@ -197,7 +201,7 @@ std::optional<Kernel> merge_by_rows(const Kernel& first, const Kernel& second, c
   return kernel != nullptr && suits_rows(*kernel, hints) ? std::optional(std::move(*kernel)) : std::nullopt;
 }
 
-std::optional<Kernel> merge_as_totals(const Kernel& first, const Kernel& second, const std::vector<NodeId>& owner,
+std::optional<Merged> merge_as_totals(const Kernel& first, const Kernel& second, const std::vector<NodeId>& owner,
                                       Sizes hints) {
   const bool row_first = first.kind == KernelKind::Row;
   const Kernel& row = row_first ? first : second;
@@ -207,9 +211,12 @@ std::optional<Kernel> merge_as_totals(const Kernel& first, const Kernel& second,
   const Embedding turned{{row.column(), row.row()}};
   Merged merged =
       merge_into(row, first, row_first ? Embedding() : turned, second, row_first ? turned : Embedding(), owner);
-  Kernel* kernel = std::get_if<Kernel>(&merged);
-  const bool pays = kernel != nullptr && totals_come_last(*kernel) && carries_totals_well(*kernel, hints);
-  return pays ? std::optional(std::move(*kernel)) : std::nullopt;
+  const Kernel* kernel = std::get_if<Kernel>(&merged);
+  if (kernel && !totals_come_last(*kernel)) return "a row needs the sum over all rows";
+  if (kernel && !carries_totals_well(*kernel, hints)) {
+    return "to be summed in the same pass, the rows must be many, and of a constant length that suits the registers";
+  }
+  return merged;
 }
 
 }  // namespace cupola

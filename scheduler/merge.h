@@ -20,8 +20,8 @@ std::optional<Kernel> merge_by_rows(const Kernel& first, const Kernel& second, c
                                     Sizes hints);
 
 // For a GPU's row kernel and a column kernel that sums over its rows, in either order: a row kernel with totals, such
-// as a norm's whole backward pass. Nothing if that would be slower at the sizes in `hints`.
-std::optional<Kernel> merge_as_totals(const Kernel& first, const Kernel& second, const std::vector<NodeId>& owner,
+// as a norm's whole backward pass. It is judged at the sizes in `hints`. Nothing for any other pair.
+std::optional<Merged> merge_as_totals(const Kernel& first, const Kernel& second, const std::vector<NodeId>& owner,
                                       Sizes hints);
 
 }  // namespace cupola

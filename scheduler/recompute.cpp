@@ -11,6 +11,8 @@ namespace {
 // These two bound the size of a kernel before fusion, and so the depth of the recursion that builds it.
 constexpr int kLargestTree = 200;
 constexpr double kLargestExpression = 400;
+// An operand with no more scalars than this is never stored just to keep its user's expression small.
+constexpr double kSmallOperand = 32;
 // Instructions that an element can spend twice and still wait for memory.
 constexpr double kCheap = 14;
 // Reading again may cost this much more than reading a stored copy, which also has to be written.
@@ -82,7 +84,13 @@ class Analysis {
       if (!node.in_memory()) {
         add_own_expense(node, expense_[head_[id]]);
         for (const NodeId operand : node.operands) {
-          if (head_[operand] != head_[id] && counted.emplace(head_[id], operand).second) add_operand(id, operand);
+          if (head_[operand] == head_[id] || !counted.emplace(head_[id], operand).second) continue;
+          if (overflows(head_[id], operand)) {
+            stored[operand] = true;
+            expense_[operand] = {0, 1, bytes_of(operand)};
+            reach_[operand] = {};
+          }
+          add_operand(id, operand);
         }
         Reach reach = reach_of(node);
         stored[id] = head_[id] == id && (reach.size > kLargestCoordinates || should_store(id));
@@ -167,6 +175,13 @@ class Analysis {
     } else if (!is_plain_reindex(node)) {
       expense.instructions += static_cast<double>(node.operands.size());
     }
+  }
+
+  // Storing a large tree does not shrink its own kernel, into which every operand is inlined.
+  bool overflows(NodeId head, NodeId operand) const {
+    const double scalars = expense_[operand].scalars;
+    return scalars > kSmallOperand && expense_[head].scalars + scalars > 2 * kLargestExpression &&
+           !demand_[operand].only_in_weights;
   }
 
   void add_operand(NodeId id, NodeId operand) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <memory>
 #include <numeric>
 
@@ -49,6 +50,16 @@ std::vector<Multiple> useful_multiples(const Kernel& kernel, std::vector<Index> 
 }
 
 }  // namespace
+
+std::optional<Target> cuda_target_named(std::string_view name) {
+  constexpr std::string_view kPrefix = "sm_";
+  if (!name.starts_with(kPrefix)) return std::nullopt;
+  const std::string digits(name.substr(kPrefix.size()));
+  const char* end = digits.data() + digits.size();
+  int architecture = 0;
+  const bool is_valid = std::from_chars(digits.data(), end, architecture).ptr == end && architecture >= 50;
+  return is_valid ? std::optional(Target::cuda(architecture)) : std::nullopt;
+}
 
 std::string_view name_of(Family family) {
   return std::array{"pointwise", "tiled", "persistent", "looped", "split", "column", "scan", "matmul", "multi-tensor"}

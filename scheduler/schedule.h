@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -19,9 +20,14 @@ struct Target {
   static Target cpu(int vector_bytes) { return {false, 0, 1, vector_bytes}; }
 };
 
+// For a name such as "sm_90".
+std::optional<Target> cuda_target_named(std::string_view name);
+
 // A pointer is aligned if this many bytes divide it.
 constexpr int kAlignment = 16;
 
+constexpr int kWarp = 32;
+constexpr int kRegistersInMultiprocessor = 1 << 16;
 // CUDA: a row is dealt to its lanes this many elements at a time, and transposes go through tiles with this edge.
 constexpr int kRowVector = 8;
 constexpr int kTileEdge = 64;
@@ -63,7 +69,7 @@ struct Schedule {
   int threads = 1;
   int lanes = 1;      // The virtual lanes that share one reduction or scan. They fix its order.
   int cluster = 1;    // Blocks that share a persistent row.
-  int64_t chunk = 0;  // Columns in each partial result of a column reduction; 0 if it has only one.
+  int64_t chunk = 0;  // The terms of a partial result, a scan's tile, or the CPU's tiled lines; 0 for all in one.
   int64_t run = 0;    // CUDA: the terms of a column reduction, or of a total, that one thread adds in order.
   int partials = 1;   // CUDA: a power of two that the number of partial results does not exceed.
   int ahead = 0;      // CUDA: how many rows or tiles ahead the cache is asked to fetch; 0 for none.

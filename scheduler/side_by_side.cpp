@@ -24,8 +24,8 @@ bool is_plain_stream(const Kernel& kernel, Sizes hints) {
 }
 
 // A symbolic size says nothing of the sizes to come: a server traces its largest batch, and mostly runs small ones.
-bool launch_matters(const Index& points, Place place, Sizes hints) {
-  if (!place.is_cuda()) return points.evaluate(hints) <= kMostCpuPoints;
+bool launch_matters(const Index& points, bool on_gpu, Sizes hints) {
+  if (!on_gpu) return points.evaluate(hints) <= kMostCpuPoints;
   return !points.terms().empty() || points.evaluate(hints) <= kMostGpuPoints;
 }
 
@@ -48,14 +48,14 @@ void add_part(KernelBuilder& builder, const Kernel& part, const Index& row, Scal
 
 }  // namespace
 
-std::optional<Kernel> side_by_side(const Kernel& first, const Kernel& second, Sizes hints) {
+std::optional<Kernel> side_by_side(const Kernel& first, const Kernel& second, bool on_gpu, Sizes hints) {
   if (!(first.place == second.place) || !is_plain_stream(first, hints) || !is_plain_stream(second, hints)) return {};
   // The two take turns, so that no address depends on a symbolic size and no size asks for a variant of its own.
   const int64_t first_run = first.rows.known_multiple();
   const int64_t second_run = second.rows.known_multiple();
   if (!fills_vectors(first_run) || !fills_vectors(second_run)) return {};
   const Kernel space{.place = first.place, .rows = first.rows + second.rows};
-  if (!(first.rows / first_run == second.rows / second_run) || !launch_matters(space.rows, space.place, hints) ||
+  if (!(first.rows / first_run == second.rows / second_run) || !launch_matters(space.rows, on_gpu, hints) ||
       first.scalars.size() + second.scalars.size() > kMostScalars) {
     return {};
   }

@@ -8,6 +8,6 @@ namespace cupola {
 
 // For two pointwise kernels that do not wait for each other: one in which each point belongs to one of them.
 // It saves no read, only a launch. Nothing if that would not pay at the sizes in `hints`.
-std::optional<Kernel> side_by_side(const Kernel& first, const Kernel& second, Sizes hints);
+std::optional<Kernel> side_by_side(const Kernel& first, const Kernel& second, bool on_gpu, Sizes hints);
 
 }  // namespace cupola

@@ -41,9 +41,8 @@ NodeId slot_of_scatter(const Graph& graph, const Users& users, const Storage& st
 std::vector<NodeId> owners_in(const Graph& graph) {
   std::vector<NodeId> owner(graph.size());
   for (NodeId id = 0; id < graph.size(); ++id) {
-    const Node& node = graph[id];
-    const bool views = node.kind == NodeKind::View || (node.kind == NodeKind::Result && node.operands.size() > 1);
-    owner[id] = views ? owner[node.operands.back()] : id;
+    const NodeId viewed = graph[id].viewed();
+    owner[id] = viewed == kNoNode ? id : owner[viewed];
   }
   return owner;
 }

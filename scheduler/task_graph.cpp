@@ -46,7 +46,7 @@ bool TaskGraph::may_have_task_between(TaskId a, TaskId b) const {
   return false;
 }
 
-TaskId TaskGraph::join(TaskId a, TaskId b, Kernel kernel) {
+void TaskGraph::join(TaskId a, TaskId b, Kernel kernel) {
   if (b < a) std::swap(a, b);
   Entry& kept = entries_[a];
   Entry gone = std::exchange(entries_[b], Entry{.joined = a});
@@ -67,7 +67,6 @@ TaskId TaskGraph::join(TaskId a, TaskId b, Kernel kernel) {
   kept.depth = 0;
   for (const TaskId earlier : kept.before) kept.depth = std::max(kept.depth, entries_[earlier].depth + 1);
   deepen_after(a);
-  return a;
 }
 
 void TaskGraph::deepen_after(TaskId id) {

@@ -29,7 +29,7 @@ class TaskGraph {
   bool waits_directly(TaskId later, TaskId earlier) const { return entries_[later].before.contains(earlier); }
   // True unless it is shown that no other task has to run after one of the two and before the other.
   bool may_have_task_between(TaskId a, TaskId b) const;
-  TaskId join(TaskId a, TaskId b, Kernel kernel);
+  void join(TaskId a, TaskId b, Kernel kernel);
 
   // An order that runs each task as near to where it was added as its prerequisites allow.
   std::vector<TaskId> order() const;

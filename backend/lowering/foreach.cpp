@@ -46,7 +46,12 @@ void add_foreach(Table& table) {
   table.add(overloads("add") + " _foreach_add.Tensor", for_each(table.at("add.Tensor"), 3));
   table.add(overloads("sub"), for_each(table.at("sub.Tensor"), 3));
   table.add(overloads("mul") + " _foreach_mul.Tensor", for_each(table.at("mul.Tensor")));
-  table.add(overloads("div") + " _foreach_div.Tensor", for_each(table.at("div.Tensor")));
+  table.add("_foreach_div.Scalar _foreach_div.List _foreach_div.Tensor", for_each(table.at("div.Tensor")));
+  // Unlike the ordinary op on CUDA, this one does not multiply by the reciprocal.
+  table.add("_foreach_div.ScalarList", for_each([ordinary = table.at("div.Tensor")](const Site& s) {
+              const bool divides = s.place().is_cuda() && is_float(s.traced(0).dtype);
+              return divides ? Results(s.operand(0) / s.wide(1)) : ordinary(s);
+            }));
   table.add(overloads("lerp"), for_each(table.at("lerp.Tensor")));
   table.add("_foreach_addcmul.Scalar _foreach_addcmul.ScalarList", for_each(table.at("addcmul")));
   table.add("_foreach_addcdiv.Scalar _foreach_addcdiv.ScalarList", for_each(table.at("addcdiv")));

@@ -65,7 +65,8 @@ Value vector_norm(const Site& s) {
   const Reduction reduction = Reduction::of(s, 0, 2);
   const Value x = promoted_input(s);
   const double order = s.has(1) ? s.real(1) : 2;
-  if (order == 2) return product(x.sizes()) == product(s.result().sizes) ? abs(x) : sqrt(reduction.sum(x * x));
+  if (order != 0 && product(x.sizes()) == product(s.result().sizes)) return abs(x);
+  if (order == 2) return sqrt(reduction.sum(x * x));
   if (order == 1) return reduction.sum(abs(x));
   if (order == 0) return reduction.sum(not_equal(x, 0).to(x.dtype()));
   if (std::isinf(order)) return reduction.fold(order > 0 ? Fold::Max : Fold::Min, abs(x));

@@ -32,7 +32,6 @@ class Site {
   bool must_be_ordered() const { return options_.deterministic && place().is_cuda(); }
 
   const std::vector<int>& results() const { return results_; }
-  bool wants(int result) const { return results_.at(result) >= 0; }
   // The first result that is defined, with its dtype and device.
   const Type& result() const;
   DType dtype() const { return result().dtype; }

@@ -36,6 +36,7 @@ void fit_to_schema(TraceCall& traced, const Trace& trace) {
   const std::vector<c10::Argument>& parameters = op->schema().arguments();
   const auto misfit = [&]() -> Argument { fail("it calls {} with other arguments than this torch takes", call.op); };
   if (call.arguments.size() > parameters.size()) misfit();
+  const bool is_factory = call.op.starts_with("aten::") && op->schema().argumentIndexWithName("pin_memory");
   for (size_t i = 0; i < parameters.size(); ++i) {
     const c10::Argument& parameter = parameters[i];
     if (i == call.arguments.size()) {
@@ -43,10 +44,12 @@ void fit_to_schema(TraceCall& traced, const Trace& trace) {
       call.arguments.push_back(to_argument(*parameter.default_value(), *parameter.real_type(),
                                            [&](const c10::IValue&) { return misfit(); }));
     }
-    const bool has_result = !traced.results.empty() && traced.results[0] >= 0;
-    if (parameter.name() == "device" && call.arguments[i].is_none() && has_result) {
-      call.arguments[i].value = trace.values[traced.results[0]].type.place;
-    }
+    // The process that loads the model may have other defaults.
+    if (!call.arguments[i].is_none() || traced.results.empty() || traced.results[0] < 0) continue;
+    const Type& result = trace.values[traced.results[0]].type;
+    if (parameter.name() == "device") call.arguments[i].value = result.place;
+    if (parameter.name() == "dtype" && is_factory && result.kind == ValueKind::Tensor)
+      call.arguments[i].value = result.dtype;
   }
 }
 
@@ -131,9 +134,7 @@ class Prober {
       for (const c10::Argument& parameter : op.schema().arguments()) {
         stack.push_back(boxed(call.arguments[stack.size()], *parameter.type()));
       }
-      if (op.hasTag(at::Tag::nondeterministic_seeded)) {
-        for (const at::Tensor& tensor : tensors_in(stack)) random_states.keep(tensor.device());
-      }
+      if (op.hasTag(at::Tag::nondeterministic_seeded)) random_states.keep_for(stack);
       op.callBoxed(stack);
     } catch (const c10::Error&) {
       return {};  // The data was at fault, or else the first real call will say what is.

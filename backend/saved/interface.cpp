@@ -41,25 +41,6 @@ bool is_same_constant(const c10::IValue& given, const c10::IValue& wanted) {
   return number == wanted.toDouble() || (std::isnan(number) && std::isnan(wanted.toDouble()));
 }
 
-// A copy into such a layout would lose elements.
-bool may_repeat_elements(const Type& type, Sizes symbols) {
-  const Axes order = stride_order(type.strides, symbols);
-  int64_t span = 1;
-  for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
-    const int64_t size = type.sizes[*axis].evaluate(symbols);
-    if (size > 1 && type.strides[*axis].evaluate(symbols) < span) return true;
-    span += (size - 1) * type.strides[*axis].evaluate(symbols);
-  }
-  return false;
-}
-
-std::vector<int64_t> evaluated(const Shape& shape, Sizes symbols) {
-  std::vector<int64_t> numbers;
-  numbers.reserve(shape.size());
-  for (const Index& index : shape) numbers.push_back(index.evaluate(symbols));
-  return numbers;
-}
-
 c10::IValue nested(const Pattern& pattern, Stack& outputs) {
   if (pattern.kind == Kind::Leaf) return std::move(outputs[pattern.leaf]);
   if (pattern.kind == Kind::Constant) return boxed(pattern.constant);
@@ -203,7 +184,8 @@ void Interface::check_layout(size_t input, c10::IValue& value, Sizes symbols) co
   }
   if (same_strides || tensor.numel() == 0) return;
   const bool is_written = std::ranges::find(description_.updated, input) != description_.updated.end();
-  if (is_written || may_repeat_elements(type, symbols)) {
+  // A copy into a layout that overlaps would lose elements.
+  if (is_written || may_overlap(type, symbols)) {
     reject(input_names_[input], "have strides [{}], since {}, but has [{}]",
            fmt::join(evaluated(type.strides, symbols), ", "),
            is_written ? "the model updates it in place" : "the model was exported with an expanded tensor there",

@@ -1,7 +1,6 @@
 #include "backend/saved/shipping.h"
 
 #include <algorithm>
-#include <charconv>
 #include <set>
 #include <stdexcept>
 
@@ -26,10 +25,7 @@ std::optional<Target> parse_target(const std::string& name) {
   if (name == "x86-64-v2") return Target::cpu(16);
   if (name == "x86-64-v3") return Target::cpu(32);
   if (name == "x86-64-v4") return Target::cpu(64);
-  int architecture = 0;
-  const char* end = name.data() + name.size();
-  if (!name.starts_with("sm_") || std::from_chars(name.data() + 3, end, architecture).ptr != end) return std::nullopt;
-  return architecture >= 50 ? std::optional(Target::cuda(architecture)) : std::nullopt;
+  return cuda_target_named(name);
 }
 
 // Empty if there is none.
@@ -166,7 +162,7 @@ bool offer_kernels(const Description& description, const StoredTensors& tensors)
   bool for_cpu = false;
   for (const ShippedKernel& kernel : description.kernels) {
     const std::optional<Target> target = parse_target(kernel.target);
-    if (!target || (!target->is_cuda && kernel.target != own_level())) continue;
+    if (!target || (target->is_cuda ? allocations_are_exact() : kernel.target != own_level())) continue;
     offer_binary(*target, std::string(find_tensor(tensors, kernel.source).bytes),
                  std::string(find_tensor(tensors, kernel.binary).bytes));
     for_cpu = for_cpu || !target->is_cuda;

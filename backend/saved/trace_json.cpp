@@ -66,17 +66,22 @@ class Writer {
   }
 
   Json size(const Index& index) {
-    Json sum = index.offset();
-    const auto join = [](const char* name, Json& total, int64_t identity, Json next) {
-      const bool first = total.is<int64_t>() && total.integer() == identity;
-      total = first ? std::move(next) : Json(Array{std::string(name), std::move(total), std::move(next)});
-    };
+    std::vector<Json> terms;
+    if (index.offset() != 0 || index.terms().empty()) terms.emplace_back(index.offset());
     for (const Term& term : index.terms()) {
-      Json product = term.coefficient;
-      for (const AtomPtr& factor : term.factors) join("mul", product, 1, atom(*factor));
-      join("add", sum, 0, std::move(product));
+      std::vector<Json> factors;
+      if (term.coefficient != 1) factors.emplace_back(term.coefficient);
+      for (const AtomPtr& factor : term.factors) factors.push_back(atom(*factor));
+      terms.push_back(balanced("mul", factors));
     }
-    return sum;
+    return balanced("add", terms);
+  }
+
+  // The format limits how deep formulas nest.
+  static Json balanced(const std::string& name, std::span<Json> operands) {
+    if (operands.size() == 1) return std::move(operands.front());
+    const size_t half = (operands.size() + 1) / 2;
+    return Array{name, balanced(name, operands.first(half)), balanced(name, operands.subspan(half))};
   }
 
   Json place(Place where) const {

@@ -99,9 +99,8 @@ void hoist_from_line(const Kernel& kernel, Body& outer) {
   std::vector<ScalarId> roots;
   for (const Store& store : kernel.stores) std::ranges::copy(inputs_of(store), std::back_inserter(roots));
   const std::vector<bool> needed = reachable_from(kernel, roots);
-  const std::vector<bool> per_column = varying_with(kernel, kColumn);
   for (ScalarId id = 0; id < std::ssize(kernel.scalars); ++id) {
-    if (needed[id] && !varies[id] && !per_column[id]) outer.value(id);
+    if (needed[id] && !varies[id]) outer.value(id);
   }
 }
 

@@ -118,7 +118,7 @@ class Matmul {
   void finish(const Points& points, const std::string& total) {
     Body body(out_, points);
     body.bind(parts_.sum, {total, points.lanes});
-    body.store(all_axes(static_cast<int>(out_.kernel().stores.size())));
+    body.store(all_stores(out_.kernel()));
   }
 
   void print_along() {

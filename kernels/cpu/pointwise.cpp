@@ -10,7 +10,7 @@ constexpr int kLinesAhead = 4;
 
 void print_pointwise(Writer& out, const Lines& lines, Phases& phases) {
   const Schedule& schedule = out.schedule();
-  const std::vector<int> stores = all_axes(static_cast<int>(out.kernel().stores.size()));
+  const std::vector<int> stores = all_stores(out.kernel());
   const VectorLoop loop(out, out.rows());
   const Index parts = max(loop.parts(schedule.steps), 1);
   const Index block =
@@ -78,7 +78,7 @@ void print_tiled(Writer& out, Phases& phases) {
     for (const ScalarId id : schedule.transposed) {
       body.bind(id, {fmt::format("{0}[down / {1}][down % {1}]", tiles(id, step), edge), edge});
     }
-    body.store(all_axes(static_cast<int>(kernel.stores.size())));
+    body.store(all_stores(kernel));
   });
   out.close();
   phases.close();

@@ -53,6 +53,8 @@ template <int N>
 INLINE void narrow(Vec<e4m3, N>& r, const Vec<f32, N>& v) {
   if constexpr (kHasE4m3 && N > 1) {
     LANES (N / 2) r.cell[lane / 2] |= u32(e4m3_pair(v.cell[2 * lane], v.cell[2 * lane + 1])) << lane % 2 * 16;
+  } else if constexpr (kHasE4m3) {
+    set(r, 0, with_bits<e4m3>(u8(e4m3_pair(v.cell[0], v.cell[0]))));
   } else {
     LANES (N) set(r, lane, with_bits<e4m3>(byte_float<3, 7>(v.cell[lane], 448)));
   }

@@ -42,7 +42,7 @@ void prefetch_columns(Writer& out, const Index& row, const Index& column, const 
   for (ScalarId id = 0; id < std::ssize(out.kernel().scalars); ++id) {
     // The address of a guarded load may lie outside its tensor.
     const Scalar& scalar = out.kernel().scalars[id];
-    if (scalar.kind == ScalarKind::Load && inputs_of(scalar).empty()) loads.push_back(id);
+    if (is_direct_load(scalar)) loads.push_back(id);
   }
   Streams(out.kernel(), kColumn, loads, {}).prefetch_span(out, row, column, min(count, out.columns() - column));
 }

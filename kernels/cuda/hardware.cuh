@@ -39,6 +39,9 @@ INLINE void wait_for_predecessor() {
 #define SHARED(type, name, count) __shared__ __align__(16) type name[count]
 INLINE void sync_block() { __syncthreads(); }
 
+//: sync_warp
+INLINE void sync_warp() { __syncwarp(); }
+
 //: shuffle
 // The word of another thread of the warp. Threads that have returned take no part, and are never asked.
 INLINE u32 shuffle(u32 word, u32 from_lane) { return __shfl_sync(~0U, word, from_lane); }

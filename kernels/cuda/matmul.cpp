@@ -9,7 +9,6 @@
 namespace cupola::cuda {
 namespace {
 
-constexpr int kWarp = 32;
 constexpr int kGroups = kWarp / kRunsInStep;
 constexpr int kPiece = 8;         // The columns in 128 bits.
 constexpr int kResultVector = 4;  // The sums in 128 bits.
@@ -51,7 +50,7 @@ class Matmul {
  private:
   bool needs_second_launch() const { return schedule_.lanes > schedule_.cluster; }
   Index results() const { return batches_ * tokens_ * features_; }
-  std::vector<int> stores() const { return all_axes(static_cast<int>(out_.kernel().stores.size())); }
+  std::vector<int> stores() const { return all_stores(out_.kernel()); }
   std::string partial(const std::string& slice, const Index& feature) {
     const std::string at = out_.text((batch_ * tokens_ + token_) * features_ + feature);
     return fmt::format("scratch<f32>({}) + ({} * {} + {})", out_.workspace(), slice, out_.text(results()), at);

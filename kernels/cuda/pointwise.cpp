@@ -4,8 +4,6 @@
 namespace cupola::cuda {
 namespace {
 
-std::vector<int> all_stores(const Kernel& kernel) { return all_axes(static_cast<int>(kernel.stores.size())); }
-
 std::vector<ScalarId> streamed_loads(const Kernel& kernel) {
   std::vector<ScalarId> loads;
   for (ScalarId id = 0; id < static_cast<ScalarId>(kernel.scalars.size()); ++id) {

@@ -8,8 +8,8 @@
 namespace cupola::cuda {
 namespace {
 
-constexpr int kWarp = 32;
-constexpr int kFewRegisters = 48;  // Holding this many still leaves room for 1,024 threads or so.
+constexpr int kFewRegisters = 48;      // Holding this many still leaves room for 1,024 threads or so.
+constexpr int kWorkingRegisters = 32;  // For addresses and the values in flight.
 
 // The 16-bit value whose widened form a maximum or a minimum is taken of, if there is one.
 ScalarId compared_half(const Kernel& kernel, ScalarId fold) {
@@ -175,7 +175,9 @@ void load_shared_values_first(const Writer& out, const Stages& stages, std::vect
   const std::vector<ScalarId> loads = shared_loads(out.kernel(), stages);
   int bytes = bytes_held(out.kernel(), stages);
   for (const ScalarId id : loads) bytes += size_of(out.kernel().scalars[id].dtype);
-  if (bytes * out.schedule().steps * kRowVector / 4 > kFewRegisters) return;
+  const Schedule& schedule = out.schedule();
+  const int available = kRegistersInMultiprocessor / (schedule.threads * std::max(schedule.resident, 1));
+  if (bytes * schedule.steps * kRowVector / 4 > std::min(kFewRegisters, available - kWorkingRegisters)) return;
   for (const ScalarId id : loads) {
     for (Holding& holding : holdings) {
       std::erase(holding.early, id);

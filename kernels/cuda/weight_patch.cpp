@@ -8,7 +8,6 @@
 namespace cupola::cuda {
 namespace {
 
-constexpr int kWarp = 32;
 // fields() makes these integers, and all up to kLargestExact are exact in both 16-bit floats.
 constexpr int64_t kLowestField = -128;
 constexpr int64_t kLargestExact = 256;
@@ -54,7 +53,10 @@ WeightPatch::WeightPatch(Writer& out, ScalarId weight, Index feature, int featur
   for (ScalarId id = 0; id <= weight; ++id) {
     const Scalar& load = kernel_.scalars[id];
     if (!in_weight_[id] || load.kind != ScalarKind::Load || kernel_.buffers[load.buffer].by_value) continue;
-    if (const Atom* index = table_index(load)) tables_[id] = index;
+    if (const Atom* index = table_index(load)) {
+      // A part of a concatenation is shorter than its index's range, and only its guard says so.
+      if (load.guard == kNoScalar || !reachable_from(kernel_, {load.guard})[index->id]) tables_[id] = index;
+    }
     // A load that never moves is better left to the compiler, and one that waits for another cannot be ahead.
     const bool indirect = inputs_of(load).size() > (load.guard == kNoScalar ? 0 : 1);
     if (load.index.is_uniform() || indirect) continue;

@@ -1,7 +1,6 @@
 """Writes Python's arithmetic on numbers as the formulas of a saved model, which C++ evaluates."""
 
 import ast
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -41,8 +40,16 @@ def operation(name: str, operands: Iterable[Formula]) -> Formula:
     if known is None:
         raise ValueError(f"cupola: the model calls {name}, which needs Python, so it cannot be saved")
     if known in CHAINED:
-        return functools.reduce(lambda a, b: [known, a, b], operands)
+        return balanced(known, list(operands))
     return [known, *operands]
+
+
+def balanced(name: str, operands: list[Formula]) -> Formula:
+    """The format limits how deep formulas nest."""
+    if len(operands) == 1:
+        return operands[0]
+    half = (len(operands) + 1) // 2
+    return [name, balanced(name, operands[:half]), balanced(name, operands[half:])]
 
 
 def from_source(source: str, resolve: Callable[[str], Formula | None]) -> Formula:

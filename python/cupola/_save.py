@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 
 from cupola import _C, _container, _formulas, _host, _interface
 from cupola._compiled import CompiledGraph
-from cupola._decompositions import decomposition_table
+from cupola._decompositions import decomposition_table, lowered_operators
 from cupola._quant import unpack_options
 from cupola._trace import translate
 
@@ -124,7 +124,7 @@ def _operand(leaf: Any) -> _formulas.Formula:
 
 def _decompositions() -> dict[Any, Any]:
     """Composite operators, which is all that torch.compile would expand, and Cupola's own table."""
-    lowered = set(_C.lowered_operators())
+    lowered = lowered_operators()
     composites = {
         op: decompose
         for op, decompose in torch.export.default_decompositions().items()

@@ -134,6 +134,10 @@ def test_activation_gradients(device, dtype):
     check_gradients(functions, noise(device, 131, dtype=dtype) * 2)
 
 
+def test_foreach_division_by_numbers_has_eagers_bits(device):
+    check(lambda a: {"div": torch._foreach_div(a, [3.0, 0.7])}, [noise(device, 99), noise(device, 50)], exact=True)
+
+
 def test_foreach(device):
     def fn(a, b, scale):
         return {

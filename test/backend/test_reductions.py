@@ -32,6 +32,10 @@ def test_cumsum_rounds_once(device, dtype):
     assert_same(torch.compile(lambda x: x.cumsum(-1), backend="cupola")(x), x.double().cumsum(-1).to(dtype))
 
 
+def test_the_norm_of_one_element_does_not_overflow():
+    check(lambda x: {"norm": torch.linalg.vector_norm(x, 3, 1)}, torch.tensor([[-1e20], [1e-30]]), exact=True)
+
+
 def test_integer_reductions(device):
     def fn(i, p):
         return {

@@ -54,6 +54,17 @@ def test_each_spelling_is_one_right_kernel(place, number, name):
     assert_is_one_kernel(fn, x, *tensors)
 
 
+def test_a_table_may_be_made_of_parts(place):
+    def weight(codes, negative, positive):
+        return torch.cat([negative, positive])[(codes & 15).long()]
+
+    codes = torch.randint(0, 256, (128, 256), dtype=torch.uint8, device=place)
+    tensors = codes, *(noise(place, 8, dtype=BF16) for _ in range(2))
+    fn, x = lambda x, *tensors: F.linear(x, weight(*tensors)), noise(place, 4, 256, dtype=BF16)
+    assert_is_product(compiled(fn)(x, *tensors), x, weight(*tensors))
+    assert_is_one_kernel(fn, x, *tensors)
+
+
 @pytest.mark.parametrize("name", ["int4_gptq", "nf4"])
 def test_weights_with_symbolic_sizes(place, name):
     fn, tensors, weight = layer(name, place, columns=320)

@@ -49,6 +49,14 @@ def test_kernels_compile_without_spills(sm):
         assert set(spills) == {"0"}, f"{kernel.name}:\n{log}"
 
 
+def test_a_norm_in_the_largest_block_does_not_spill_its_weight():
+    if not has_nvrtc():
+        pytest.skip("this torch brings no NVRTC")
+    args = torch.randn(140, 49152).bfloat16(), torch.randn(49152).bfloat16()
+    (kernel,) = cupola.explain(lambda x, w: F.rms_norm(x, w.shape, w), args, target="sm_90").kernels
+    assert (kernel.kind, kernel.spilled_bytes) == ("persistent", 0)
+
+
 def persistent_kernel(columns, dynamic):
     x = torch.randn(6, columns)
     (kernel,) = cupola.explain(lambda x: x.softmax(1), (x,), dynamic=dynamic, target="sm_90").kernels

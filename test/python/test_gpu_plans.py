@@ -40,3 +40,39 @@ def test_large_temporaries_are_not_kept_alive_for_a_batch():
         return [(x @ w).relu() @ w.t() for w in weights]
 
     assert "multi-tensor" not in kinds(branches, torch.randn(512, 8), [torch.randn(8, 64 + k) for k in range(6)])
+
+
+def test_results_that_nothing_reads_are_not_made_early():
+    def program(x, weights, biases, large):
+        for weight, bias in zip(weights, biases, strict=True):
+            x = torch.addmm(bias.float(), x, weight)
+        return x, [each * 2 for each in large]
+
+    weights, biases = list(torch.randn(4, 8, 8)), list(torch.randn(4, 8).half())
+    args = torch.randn(8, 8), weights, biases, [torch.randn(40_000) for _ in range(4)]
+    steps = cupola.explain(program, args, target="sm_90").steps
+    assert [step.kind for step in steps] == ["multi-tensor", *["library"] * 4, "multi-tensor"]
+
+
+def test_a_norm_of_few_rows_says_why_its_gradients_take_two_passes():
+    operands = tuple(torch.randn(shape, requires_grad=True) for shape in [(1024, 512), 512, 512])
+    report = cupola.explain(lambda x, w, b: F.layer_norm(x, (512,), w, b), operands, backward=True, target="sm_90")
+    assert any("the rows must be many" in refusal.reason for refusal in report.refusals)
+
+
+@pytest.mark.parametrize(("shape", "count"), [((64, 1024), 1), ((64, 1 << 16), 2)])
+def test_few_long_rows_are_not_left_to_one_block_each(shape, count):
+    assert len(kinds(lambda x, s: x * s.exp().sin(), torch.randn(shape), torch.randn(shape[0], 1))) == count
+
+
+def test_many_long_operands_do_not_make_one_huge_kernel():
+    def program(tensors):
+        total = 0
+        for x in tensors:
+            for _ in range(40):
+                x = x.sin() * 1.01
+            total = total + x.t()
+        return total
+
+    kernels = cupola.explain(program, (list(torch.randn(20, 8, 8)),), target="sm_90").kernels
+    assert max(kernel.source[kernel.source.rindex("KERNEL(") :].count("sin") for kernel in kernels) <= 500

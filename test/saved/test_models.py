@@ -281,3 +281,27 @@ def test_refusals(path):
     with pytest.raises(ValueError, match="this one uses meta"):
         saved(nn.Tanh(), (x.to("meta"),), path)
     assert not list(path.parent.iterdir())
+
+
+def test_a_size_may_be_the_sum_of_many(path):
+    module = module_of(lambda _, x, counts: torch.cat([part * 2 for part in x.split(counts.tolist())]))
+    args = torch.randn(128, 3), torch.full((64,), 2)
+    torch.testing.assert_close(cupola.load(saved(module, args, path))(*args), args[0] * 2)
+
+
+def test_factories_keep_the_default_dtype_of_the_export(path):
+    module, x = module_of(lambda _, x: x + torch.linspace(0, 1, 4)), torch.ones(4, dtype=torch.float64)
+    torch.set_default_dtype(torch.float64)
+    try:
+        expected = module(x)
+        saved(module, (x,), path)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(cupola.load(path)(x), expected)
+
+
+def test_loading_draws_no_random_numbers(path):
+    saved(module_of(lambda _, x: x + torch.randint(0, 9, (2, 3, 4))), (torch.ones(4),), path)
+    before = torch.get_rng_state()
+    cupola.load(path)
+    assert torch.equal(torch.get_rng_state(), before)

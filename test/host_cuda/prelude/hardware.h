@@ -65,6 +65,7 @@ INLINE f64 f64_from(u64 bits) { return __builtin_bit_cast(f64, bits); }
 INLINE void wait_for_predecessor() {}
 INLINE void sync_block() { machine->sync_block(); }
 INLINE u32 shuffle(u32 word, u32 from_lane) { return machine->shuffle(word, from_lane % 32); }
+INLINE void sync_warp() { shuffle(0, thread_index()); }
 INLINE u32 shuffle_xor(u32 word, int distance) { return shuffle(word, thread_index() ^ distance); }
 INLINE void cluster_arrive() { machine->cluster_arrive(); }
 INLINE void cluster_wait() { machine->cluster_wait(); }
