@@ -10,8 +10,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from cupola._dynamo_graph import MODULES, argument, example, has_shape, name_of, writes_between
+from cupola._dynamo_graph import (
+    MODULES,
+    argument,
+    example,
+    has_shape,
+    inserting_before,
+    name_of,
+    replace_by,
+    writes_between,
+)
 
 # Torch's functions, Python's operators and methods go by one name, whether or not they work in place.
 SPELLINGS = {
@@ -25,6 +35,8 @@ SPELLINGS = {
 }
 # A score that is filled with this or less counts as masked out.
 HIDDEN = -1e4
+# A mask whose rounding error is more than this leaves nothing of a usual score.
+LARGE_SCORE = 8
 
 
 @dataclass(frozen=True)
@@ -135,6 +147,7 @@ def is_worth_fusing(attention: Attention) -> bool:
     operand_nodes = [attention.value, *(x for _, others in attention.steps for x in others)]
     return (
         scores.dim() in (3, 4)
+        and not statically_known_true(scores.numel() == 0)
         and scores.dtype == example(result).dtype
         and all(len(node.users) == 1 and node not in operand_nodes for node in inside)
         and all(x.is_floating_point() and x.device == scores.device for x in [*map(example, inside), *operands])
@@ -145,32 +158,26 @@ def is_worth_fusing(attention: Attention) -> bool:
 
 
 def replace(attention: Attention) -> None:
-    result = attention.nodes[0]
-    graph, dtype = result.graph, example(result).dtype
-    existing = set(graph.nodes)
-    with graph.inserting_before(result):
-        tracer = torch.fx.proxy.GraphAppendingTracer(graph)
-
-        def proxy(value: Any) -> Any:
-            return torch.fx.Proxy(value, tracer) if isinstance(value, Node) else value
-
+    result, *inside = attention.nodes
+    dtype = example(result).dtype
+    with inserting_before(result) as proxy:
         query, key, value = map(proxy, (attention.scores.left, attention.scores.right, attention.value))
         key = key if attention.scores.right_is_transposed else key.transpose(-1, -2)
-        scale, mask = 1.0, None
+        scale, mask, filled = 1.0, None, None
         for kind, (operand, *rest) in attention.steps:
             if kind == "add":
                 mask = proxy(operand) if mask is None else mask + proxy(operand)
             elif kind == "masked_fill":
                 mask = torch.where(proxy(operand), rest[0], query.new_zeros(()) if mask is None else mask)
+                filled = proxy(operand) if filled is None else filled | proxy(operand)
             elif isinstance(operand, Node):
                 query = query * proxy(operand) if kind == "mul" else query / proxy(operand)
             else:
                 scale = scale * operand if kind == "mul" else scale / operand
         if mask is not None:
-            # The fused kernels multiply by log2(e), which must not take a masked row to minus infinity.
-            mask = mask.to(dtype).clamp(min=torch.finfo(dtype).min / 2)
+            query, mask = fit_masked_rows(query, mask, filled, dtype)
             mask = mask.expand(query.size()[:-1] + key.size()[-2:-1])
-        # They also need an axis of heads.
+        # The fused kernels need an axis of heads.
         flat = example(result).dim() == 3
         operands: Any = [
             x.unsqueeze(0) if flat and x is not None else x
@@ -178,10 +185,21 @@ def replace(attention: Attention) -> None:
         ]
         query, key, value, mask = operands
         fused: Any = F.scaled_dot_product_attention(query, key, value, mask, attention.dropout, scale=scale)
-        fused = (fused.squeeze(0) if flat else fused).contiguous().node
-    for node in set(graph.nodes) - existing:
-        node.stack_trace = result.stack_trace
-    fused.meta["example_value"] = example(result)
-    result.replace_all_uses_with(fused)
-    for node in attention.nodes:
-        graph.erase_node(node)
+        fused = fused.squeeze(0) if flat else fused
+        # Unlike a matmul, they save their result for the backward pass, and the program may go on to update it.
+        saved = example(result).requires_grad
+        fused = fused.clone(memory_format=torch.contiguous_format) if saved else fused.contiguous()
+    replace_by(result, fused)
+    for node in inside:
+        node.graph.erase_node(node)
+
+
+def fit_masked_rows(query: Any, mask: Any, filled: Any, dtype: torch.dtype) -> tuple[Any, Any]:
+    """Gives a row whose every key is masked out the weights and the gradients that it has when written by hand."""
+    limits = torch.finfo(dtype)
+    top = mask.detach().amax(-1, keepdim=True).nan_to_num()
+    # Such a row has lost its scores, to the fill or to rounding.
+    lost = top <= -LARGE_SCORE / limits.eps
+    lost = lost if filled is None else lost | filled.all(-1, keepdim=True)
+    # The fused kernels save a row's log-sum-exp, which a large mask would swamp, and multiply the mask by log2(e).
+    return query.masked_fill(lost, 0), (mask - top).to(dtype).clamp(min=limits.min / 2)

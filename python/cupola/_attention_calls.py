@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensor
 from torch.backends import cuda
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.attention import SDPBackend, _sdpa_kernel
 
-from cupola._dynamo_graph import argument, example, has_shape, name_of, writes_between
+from cupola._dynamo_graph import argument, example, has_shape, inserting_before, name_of, replace_by, writes_between
 
 PARAMETERS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"
 WHOLE = slice(None)
@@ -22,8 +23,10 @@ WHOLE = slice(None)
 def adjust_attention_calls(module: GraphModule) -> None:
     calls = module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
     for node in calls:
-        fill_in_mask(node)
-        share_heads(node)
+        # Under torch.func, or with a tensor subclass, it is not the call that reaches a kernel.
+        if isinstance(example(node), FakeTensor):
+            fill_in_mask(node)
+            share_heads(node)
     if calls:
         module.recompile()
 
@@ -48,8 +51,8 @@ def fill_in_mask(node: Node) -> None:
         return
     # Other axes stay expanded.
     kept = tuple(slice(1) if statically_known_true(stride == 0) else WHOLE for stride in values.stride()[:-1])
-    with node.graph.inserting_before(node):
-        filled = node.graph.call_method("contiguous", (node.graph.call_function(operator.getitem, (mask, kept)),))
+    with inserting_before(node) as proxy:
+        filled = proxy(mask)[kept].contiguous().node
     with values.fake_mode:
         filled.meta["example_value"] = values[kept].contiguous()
     set_argument(node, "attn_mask", filled)
@@ -68,16 +71,26 @@ def share_heads(node: Node) -> None:
     picks_kernels = bool(node.graph.find_nodes(op="call_function", target=_sdpa_kernel))
     is_plain = not isinstance(dropout, Node) and not isinstance(is_causal, Node) and not picks_kernels
     if q.is_cuda and is_plain and has_kernel(cuda.SDPAParams(q, k, v, m, dropout or 0.0, bool(is_causal), True)):
-        for name, shared in (("key", keys[-1]), ("value", values[-1]), ("enable_gqa", True)):
+        key, value = (to_be_saved(chain[-1], node) for chain in (keys, values))
+        for name, shared in (("key", key), ("value", value), ("enable_gqa", True)):
             set_argument(node, name, shared)
     # With many queries, the time goes into arithmetic, and a mask for all of them would be the larger copy.
     elif (
         not dropout and not is_causal and statically_known_true(q.shape[2] <= k.shape[3]) and (m is None or m.dim() > 1)
     ):
-        fold_groups(node, query, keys[-1], values[-1], mask, scale)
+        fold_groups(node, query, to_be_saved(keys[-1], node), to_be_saved(values[-1], node), mask, scale)
     for repeated in dict.fromkeys([*keys[:-1], *values[:-1]]):
         if not repeated.users:
             node.graph.erase_node(repeated)
+
+
+def to_be_saved(source: Node, call: Node) -> Node:
+    """The backward pass would have read the repeated copy, so the program is free to update the source."""
+    if not example(call).requires_grad:
+        return source
+    with inserting_before(call) as proxy:
+        copy: Node = proxy(source).clone().node
+    return copy
 
 
 def has_kernel(call: Any) -> bool:
@@ -138,31 +151,19 @@ def has_groups(query: Node, keys: list[Node], values: list[Node]) -> bool:
 
 def fold_groups(node: Node, query: Node, key: Node, value: Node, mask: Node | None, scale: Any) -> None:
     """The queries of a group become further queries of one head."""
-    graph, result = node.graph, example(node)
-    existing = set(graph.nodes)
-    with graph.inserting_before(node):
-        tracer = torch.fx.proxy.GraphAppendingTracer(graph)
-        q: Any
-        q, k, v = (torch.fx.Proxy(operand, tracer) for operand in (query, key, value))
+    with inserting_before(node) as proxy:
+        q, k, v, folded = map(proxy, (query, key, value, mask))
         batch, heads, length, groups = q.size(0), q.size(1), q.size(2), k.size(1)
-        folded: Any = None if mask is None else torch.fx.Proxy(mask, tracer)
         if mask is not None and not all(statically_known_true(size == 1) for size in example(mask).shape[-3:-1]):
             folded = folded[(None,) * (4 - example(mask).dim())].expand(-1, heads, length, -1)
             folded = folded.unflatten(1, (groups, -1))
             if example(mask).dim() == 2 or statically_known_true(example(mask).shape[-3] == 1):
                 folded = folded[:, :1]
             folded = folded.flatten(2, 3)
-        operands = q.reshape(batch, groups, heads // groups * length, q.size(3)), k, v, folded
-        scaling = {"scale": tracer.proxy(scale) if isinstance(scale, Node) else scale}
-        attended: Any = tracer.create_proxy("call_function", F.scaled_dot_product_attention, operands, scaling)
+        q = q.reshape(batch, groups, heads // groups * length, q.size(3))
+        attended: Any = F.scaled_dot_product_attention(q, k, v, folded, scale=proxy(scale))
         attended = attended.reshape(batch, heads, length, v.size(3))
         # What follows may view the result in a way that only its own strides allow.
-        if statically_known_true(result.stride(1) < result.stride(2)):
-            attended = attended.transpose(1, 2).contiguous().transpose(1, 2)
-        else:
-            attended = attended.contiguous()
-    for added in set(graph.nodes) - existing:
-        added.stack_trace = node.stack_trace
-    attended.node.meta["example_value"] = result
-    node.replace_all_uses_with(attended.node)
-    graph.erase_node(node)
+        order = example(node).dim_order()
+        attended = attended.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
+    replace_by(node, attended)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -11,7 +11,7 @@ from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd import autograd_cache
 from torch._inductor import codecache
 from torch._inductor import config as inductor_config
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes
 
 from cupola import _C, _build
@@ -22,7 +22,8 @@ def cache_tag(settings: _C.Options) -> str:
     autocast = [torch.get_autocast_dtype(d) if torch.is_autocast_enabled(d) else None for d in ("cpu", "cuda")]
     cuda = torch.backends.cuda
     attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
-    libraries = attention, torch.backends.cudnn.enabled
+    unfused = cuda.math_sdp_enabled(), cuda.fp16_bf16_reduction_math_sdp_allowed()
+    libraries = attention, unfused, torch.backends.cudnn.enabled
     return repr(("cupola", _build.identity(), settings.items(), torch.get_default_dtype(), autocast, libraries))
 
 
@@ -31,12 +32,6 @@ def attention_order(graph: GraphModule) -> str:
     graphs = (module.graph for module in graph.modules() if isinstance(module, GraphModule))
     has_attention = any("attention" in str(node.target) for each in graphs for node in each.nodes)
     return repr(torch._C._get_sdp_priority_order()) if has_attention else ""
-
-
-def keep_cacheable(added: Iterable[Node]) -> None:
-    """A graph is cached only if each object whose method it calls has this key, as Dynamo's own nodes do."""
-    for node in added:
-        node.meta.setdefault("example_value", None)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,8 @@ from torch.fx import GraphModule
 from cupola import _C
 from cupola._attention import fuse_attention
 from cupola._attention_calls import adjust_attention_calls
-from cupola._autograd_cache import caching, keep_cacheable
+from cupola._autograd_cache import caching
+from cupola._boundary import boundary_of
 from cupola._compiled import CompiledGraph
 from cupola._decompositions import decomposition_table
 from cupola._logging import logger
@@ -50,14 +51,14 @@ def compile_graph(
         was_traced = True
         compiled = translate(module, settings)
         if replays:
-            compiled.replay_lending_from(first_saved_result(module))
+            compiled.boundary = boundary_of(module, first_saved_result(module))
         compiled.load()
         return compiled
 
     def compile_backward(module: GraphModule, _inputs: Sequence[Any]) -> CompiledGraph:
         compiled = translate(module, settings)
         if replays:
-            compiled.replay_lending_from(0)
+            compiled.boundary = boundary_of(module, first_lent=0)
         return compiled
 
     start = time.perf_counter()
@@ -84,11 +85,9 @@ def run_aot_autograd(
     **aot_options: Any,
 ) -> Callable[..., Any]:
     unpack_options(graph)
-    traced = set(graph.graph.nodes)
     if wants(settings, "fuse_attention"):
         fuse_attention(graph)
     adjust_attention_calls(graph)
-    keep_cacheable(set(graph.graph.nodes) - traced)
     training = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in example_inputs)
     compiler = aot_autograd(
         fw_compiler=forward,

@@ -1,6 +1,5 @@
 """Puts each bias where it costs no traffic: in a kernel that reads the product anyway, or else in the matmul."""
 
-import functools
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from cupola import _C
+from cupola._decompositions import lowered_operators
 
 aten = torch.ops.aten
 RESHAPES = aten.view.default, aten._unsafe_view.default
@@ -24,11 +23,6 @@ def move_biases(graph: Graph) -> None:
             move_out_of_matmul(node)
 
 
-@functools.cache
-def lowered() -> frozenset[str]:
-    return frozenset(_C.lowered_operators())
-
-
 def is_read_only_by_kernels(node: Node) -> bool:
     pending = list(node.users)
     while pending:
@@ -36,7 +30,7 @@ def is_read_only_by_kernels(node: Node) -> bool:
         op = user.target
         if isinstance(op, OpOverload) and (op.is_view or op in RESHAPES):
             pending += user.users
-        elif not isinstance(op, OpOverload) or op.name() not in lowered() or op.overloadpacket in MATMULS:
+        elif not isinstance(op, OpOverload) or op.name() not in lowered_operators() or op.overloadpacket in MATMULS:
             return False
     return True
 

@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
 from cupola import _C, _artifacts
+from cupola._boundary import Boundary
 from cupola._host import HostCall
 from cupola._replay import replaying
 
@@ -42,8 +43,7 @@ class CompiledGraph(OutputCode):
         self.host_calls = host_calls
         self.subgraphs = subgraphs
         self.traced = traced
-        self.replays = False
-        self.first_lent: int | None = None
+        self.boundary: Boundary | None = None  # Setting it asks for CUDA graphs.
         self._program: _C.Program | None = None
         self._run: Callable[[list[Any]], list[Any]] | None = None
         # AOTAutograd's wrappers copy these from the instance, and miss class attributes.
@@ -57,14 +57,10 @@ class CompiledGraph(OutputCode):
         # AOTAutograd pickles under its fake mode, in which a GPU tensor cannot be copied to the host or back.
         with _disable_current_modes():
             arguments = self.saved, pickle.dumps(self.constants), self.host_calls, self.subgraphs
-        return _restore, arguments, {"replays": self.replays, "first_lent": self.first_lent}
-
-    def replay_lending_from(self, first_lent: int | None) -> None:
-        """Asks for CUDA graphs. Results from that position on are only for autograd, and need no copy."""
-        self.replays, self.first_lent = True, first_lent
+        return _restore, arguments, {"boundary": self.boundary}
 
     def load(self) -> Callable[[list[Any]], list[Any]]:
-        self._run = replaying(self.program(), self.first_lent) if self.replays else self.program().run
+        self._run = replaying(self.program(), self.boundary) if self.boundary else self.program().run
         return self._run
 
     def program(self) -> _C.Program:

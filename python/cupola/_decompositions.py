@@ -34,8 +34,13 @@ VIEW_SCATTERS = aten.slice_scatter.default, aten.select_scatter.default, aten.di
 
 
 @functools.cache
+def lowered_operators() -> frozenset[str]:
+    return frozenset(_C.lowered_operators())
+
+
+@functools.cache
 def decomposition_table(training: bool) -> Table:
-    lowered = set(_C.lowered_operators())
+    lowered = lowered_operators()
     found = get_decompositions([getattr(aten, name) for name in LONG_TAIL])
     table: Table = {
         op: where_fusable(decompose)

@@ -1,15 +1,19 @@
-"""Reads Dynamo's graphs, whose nodes are Python's calls as the user wrote them."""
+"""Reads and edits Dynamo's graphs, whose nodes are Python's calls as the user wrote them."""
 
+import contextlib
 import operator
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-import torch.nn.functional as F
-from torch.fx import Node
+from torch.fx import Node, Proxy
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.proxy import GraphAppendingTracer
 
-MODULES = {"torch", "torch.functional", "torch.nn.functional", "_operator"}
+FUNCTIONAL = {"torch.nn.functional", "torch._C._nn"}
+MODULES = {"torch", "torch.functional", "_operator", *FUNCTIONAL}
+# Their names and modules would suggest otherwise.
+ONLY_READ = operator.or_, operator.and_, operator.not_, getattr
 
 
 def name_of(node: Node) -> str:
@@ -28,6 +32,27 @@ def has_shape(sizes: Sequence[Any], wanted: Sequence[Any]) -> bool:
     return len(sizes) == len(wanted) and statically_known_true(sym_eq(tuple(sizes), tuple(wanted)))
 
 
+@contextlib.contextmanager
+def inserting_before(node: Node) -> Iterator[Callable[[Any], Any]]:
+    """Gives a function that wraps a node, so that what Python does with it is added to the graph."""
+    graph, previous = node.graph, node.prev
+    tracer = GraphAppendingTracer(graph)
+    with graph.inserting_before(node):
+        yield lambda value: Proxy(value, tracer) if isinstance(value, Node) else value
+    added = previous.next
+    while added is not node:
+        added.stack_trace = node.stack_trace
+        # AOTAutograd caches a graph only if each object whose method it calls has this key, as Dynamo's own nodes do.
+        added.meta.setdefault("example_value", None)
+        added = added.next
+
+
+def replace_by(node: Node, replacement: Proxy) -> None:
+    replacement.node.meta["example_value"] = example(node)
+    node.replace_all_uses_with(replacement.node)
+    node.graph.erase_node(node)
+
+
 def writes_between(first: Node, end: Node, doomed: Collection[Node] = ()) -> bool:
     """Whether anything from `first` up to `end` may change a tensor, or a mode such as autocast.
 
@@ -37,14 +62,14 @@ def writes_between(first: Node, end: Node, doomed: Collection[Node] = ()) -> boo
     while node is not end:
         name = re.sub(r"^__(.*)__$", r"\1", name_of(node))
         is_torchs = node.op == "call_method" or getattr(node.target, "__module__", None) in {*MODULES, "math"}
-        is_assignment = name == "setitem" or (name.startswith("i") and hasattr(operator, name[1:]))
+        is_assignment = name == "setitem" or (name.startswith("i") and hasattr(operator, f"__{name[1:]}__"))
         writes = name.strip("_") != name or is_assignment or "out" in node.kwargs or node.kwargs.get("inplace")
         # Torch's functions may also take `inplace` by position.
-        writes = writes or (getattr(node.target, "__module__", None) == F.__name__ and True in node.args)
+        writes = writes or (getattr(node.target, "__module__", None) in FUNCTIONAL and True in node.args)
         if node in doomed:
             if writes and node.args[0] not in doomed:
                 return True
-        elif node.op.startswith("call") and (writes or not is_torchs):
+        elif node.op.startswith("call") and node.target not in ONLY_READ and (writes or not is_torchs):
             return True
         node = node.next
     return False

@@ -1,6 +1,5 @@
 """Inlines the regions of torch._higher_order_ops.InvokeQuant, and marks their nodes."""
 
-import functools
 import operator
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from cupola import _C
+from cupola._decompositions import lowered_operators
 
 MARK = "cupola_quant_region"
 IN_FP32 = "cupola: in fp32"
@@ -87,7 +86,7 @@ class _Inliner:
     def _widens(self, node: Node) -> bool:
         if not self._in_fp32 or not isinstance(node.target, OpOverload):
             return self._in_fp32 and node.target is operator.getitem
-        return node.target.name() in _lowered() and not node.target.name().startswith(NEVER_WIDENED)
+        return node.target.name() in lowered_operators() and not node.target.name().startswith(NEVER_WIDENED)
 
     def _plain_copy(self, node: Node) -> Node:
         return self._mark(self._graph.node_copy(node, self._as_traced), node.meta)
@@ -120,11 +119,6 @@ class _Inliner:
         inherited = {key: value for key, value in self._region.meta.items() if key not in ("val", "tensor_meta")}
         node.meta = meta | inherited | {MARK: True}
         return node
-
-
-@functools.cache
-def _lowered() -> frozenset[str]:
-    return frozenset(_C.lowered_operators())
 
 
 def _dtype_of(node: Any) -> torch.dtype | None:

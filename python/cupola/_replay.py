@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from cupola import _C, _capture
+from cupola._boundary import Boundary
 from cupola._capture import Run
 from cupola._logging import logger
 
@@ -72,6 +73,8 @@ class Recording:
     def _maker_of(self, result: Any, by_memory: dict[int, dict[int, Tensor]], *, lend: bool) -> Maker:
         if not isinstance(result, Tensor):
             return lambda _inputs, _copies: result
+        if result.is_conj():
+            raise RuntimeError("a result is a conjugate view")
         storage = result.untyped_storage()
         memory = storage._cdata
         if memory in by_memory:
@@ -122,9 +125,11 @@ def _view_of_input(result: Tensor, candidates: dict[int, Tensor]) -> Maker:
     for position, operand in candidates.items():
         if operand is result:
             return lambda inputs, _copies: inputs[position]
-    position, operand = next(iter(candidates.items()))
-    if len(candidates) > 1 or operand.dtype != result.dtype:
-        raise RuntimeError("a result shares memory with several inputs, or with one of another dtype")
+    # Inputs that share memory are not copied in, so their addresses are fixed and any of them will do.
+    alike = [(position, operand) for position, operand in candidates.items() if operand.dtype == result.dtype]
+    if not alike:
+        raise RuntimeError("a result shares memory with an input of another dtype")
+    position, operand = alike[0]
     shape, strides, shift = result.shape, result.stride(), result.storage_offset() - operand.storage_offset()
     return lambda inputs, _copies: inputs[position].as_strided(
         shape, strides, inputs[position].storage_offset() + shift
@@ -142,12 +147,13 @@ class Layout:
 
 
 class Replayer:
-    """Results from `first_lent` on are lent. The first call with a layout runs as ever, which compiles and tunes."""
+    """The first call with a layout runs as ever, which compiles and tunes."""
 
-    def __init__(self, run: Run, written: list[int], first_lent: int | None, device: int) -> None:
+    def __init__(self, run: Run, written: list[int], boundary: Boundary, device: int) -> None:
         self._run = run
-        self._written = set(written)
-        self._first_lent = first_lent
+        self._in_place = {*written, *boundary.read_around}
+        self._unread = boundary.unread
+        self._first_lent = boundary.first_lent
         self._device = device
         self._layouts: dict[tuple[bytes, _capture.Stream], Layout] = {}
         self._has_failed = False
@@ -161,7 +167,10 @@ class Replayer:
         return self._run(inputs)
 
     def _recording_for(self, inputs: list[Any], stream: _capture.Stream) -> Recording | None:
-        sizes, addresses = _C.signature_of(inputs)
+        relevant = inputs.copy() if self._unread else inputs
+        for position in self._unread:
+            relevant[position] = 0
+        sizes, addresses = _C.signature_of(relevant)
         layout = self._layouts.get((sizes, stream))
         if layout is None:
             if len(self._layouts) < MOST_LAYOUTS:
@@ -170,8 +179,8 @@ class Replayer:
         for recording in layout.recordings:
             if recording.reads(addresses) and recording.is_free():
                 return recording
-        # One that lends has memory of its own, which is too dear to spend on each new tensor that is updated.
-        ignored = () if self._first_lent is None else self._written
+        # One that lends has memory of its own, which is too dear to spend on each new tensor that cannot be copied.
+        ignored = () if self._first_lent is None else self._in_place
         twins = sum(recording.reads(addresses, ignored) for recording in layout.recordings)
         if twins >= MOST_TWINS or layout.made >= MOST_RECORDINGS:
             return None
@@ -184,7 +193,7 @@ class Replayer:
             return None
 
     def _record(self, layout: Layout, inputs: list[Any], addresses: list[int], stream: _capture.Stream) -> Recording:
-        movable = [i for i, value in enumerate(inputs) if i not in self._written and _may_be_copied(value)]
+        movable = [i for i, value in enumerate(inputs) if i not in self._in_place and _may_be_copied(value)]
         if moved := {i for i in movable if addresses[i] != layout.first_addresses[i]} - layout.moving:
             layout.moving |= moved
             layout.recordings.clear()
@@ -203,8 +212,8 @@ def _may_be_copied(value: Any) -> bool:
     return value.untyped_storage() not in _settled
 
 
-def replaying(program: _C.Program, first_lent: int | None) -> Run:
+def replaying(program: _C.Program, boundary: Boundary) -> Run:
     if reason := program.why_not_replayable():
         logger.info("a graph runs without CUDA graphs, since %s", reason)
         return program.run
-    return Replayer(program.run, program.written_inputs(), first_lent, program.gpu())
+    return Replayer(program.run, program.written_inputs(), boundary, program.gpu())

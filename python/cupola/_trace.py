@@ -39,7 +39,9 @@ def translate(module: GraphModule, options: Options, *, keep_nodes: bool = False
     _quant.inline_regions(module)
     if wants(options, "move_bias"):
         move_biases(module.graph)
-    pad_matmuls(module.graph)
+    # Padding depends on the number of rows, and a matmul's order of summation on its sizes.
+    if not wants(options, "batch_invariant"):
+        pad_matmuls(module.graph)
     write_in_place(module.graph)
     return Translator(module, options, keep_nodes=keep_nodes).run()
 

@@ -40,7 +40,7 @@ def device(request, monkeypatch):
         monkeypatch.setattr(
             _compiled,
             "replaying",
-            lambda program, lent: _replay.Replayer(program.run, program.written_inputs(), lent, 0),
+            lambda program, boundary: _replay.Replayer(program.run, program.written_inputs(), boundary, 0),
         )
     return request.param
 
@@ -156,6 +156,50 @@ def test_an_expanded_input_that_moves_is_copied_in(device, replays):
     assert len(set(replays)) == 1
 
 
+def test_as_strided_reads_the_memory_around_an_input(device, replays):
+    run = replayed(lambda x: x.as_strided((4,), (1,)) * 2)
+    for row in torch.randn(4, 8, device=device):
+        torch.testing.assert_close(run(row[::2]), row[:4] * 2)
+    assert replays
+
+
+def test_a_conjugate_result_stays_one(device):
+    run = replayed(lambda x: torch.fft.fft(x).conj())
+    for x in torch.randn(3, 8, device=device):
+        torch.testing.assert_close(run(x), torch.fft.fft(x).conj())
+
+
+def test_slices_at_symbolic_offsets_share_a_recording(device, replays):
+    run = replayed(lambda x: x.softmax(1), dynamic=True)
+    for batch in torch.randn(80, 7, device=device).split(4)[1:]:
+        torch.testing.assert_close(run(batch), batch.softmax(1))
+    assert (len(replays), len(set(replays))) == (18, 1)
+
+
+@torch.no_grad()
+def test_a_result_may_view_one_of_several_weights_in_a_flat_buffer(device, replays):
+    a, b = map(torch.nn.Parameter, torch.randn(2, 4, 4, device=device))
+    run = replayed(lambda x: (x @ a @ b, b.T))
+    for x in torch.randn(3, 2, 4, device=device):
+        torch.testing.assert_close(run(x), (x @ a @ b, b.T))
+    assert len(replays) == 2
+
+
+def test_an_input_that_is_updated_as_another_dtype_is_not_copied(device):
+    @torch.library.custom_op(f"cupola_test::set_bits_{device}", mutates_args=["words"])
+    def set_bits(words: torch.Tensor) -> None:
+        words.fill_(0x3F800000)
+
+    def program(x, y):
+        set_bits(x.view(torch.int32))
+        return y * 2
+
+    run, updated = replayed(program), [torch.zeros(4, device=device) for _ in range(3)]
+    for x in updated:
+        run(x, torch.ones(4, device=device))
+    assert torch.stack(updated).eq(1).all()
+
+
 @needs_gpu
 def test_cuda_training_on_ever_new_updated_inputs_makes_few_recordings(replays):
     weight = torch.nn.Parameter(torch.randn(8, 8, device="cuda"))
@@ -237,6 +281,7 @@ def test_cuda_graphs_are_given_up_for_an_operator_that_waits(replays, log):
     ("program", "device", "reason"),
     [
         (lambda x: x + 1, "cpu", "no tensors on a GPU"),
+        pytest.param(lambda x: x.view(3, 3).T, "cuda", "launches nothing", marks=needs_gpu),
         pytest.param(lambda x: x.cpu() + 1, "cuda", "several devices", marks=needs_gpu),
         pytest.param(lambda x: x.nonzero() + 1, "cuda", "depends on a tensor's contents", marks=needs_gpu),
     ],

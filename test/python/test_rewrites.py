@@ -51,6 +51,38 @@ def test_attention_is_fused(program, dynamic, device):
     assert fuses(program, inputs(device), FUSE)
 
 
+@pytest.mark.parametrize("fill", [-1e4, -1e9, torch.finfo(torch.float32).min])
+def test_fused_attention_gives_padded_queries_eagers_gradients(fill, device):
+    def program(q, k, v, padding):
+        return (q @ k.mT).masked_fill(padding[:, None] | padding, fill).softmax(-1) @ v
+
+    operands = *inputs(device)[:3], torch.arange(6, device=device) > 3
+    check(program, operands, rtol=1e-4, atol=1e-4, options=FUSE)
+    assert fuses(program, operands, FUSE)
+
+
+@pytest.mark.parametrize("added", [-1e4, torch.finfo(torch.float32).min])
+def test_fused_attention_takes_a_mask_that_is_added_to_whole_rows(added, device):
+    def program(q, k, v, padding):
+        return (q @ k.mT + (padding[:, None] | padding) * added).softmax(-1) @ v
+
+    q, k, v, _ = inputs(device)
+    # Where the mask swallows the scores, eager still gives those a gradient.
+    operands = q.requires_grad_(added == -1e4), k.requires_grad_(added == -1e4), v, torch.arange(6, device=device) > 3
+    check(program, operands, rtol=1e-2, atol=1e-2, options=FUSE)
+    assert fuses(program, operands, FUSE)
+
+
+def test_the_result_of_fused_attention_may_be_updated(device):
+    def program(q, k, v):
+        result = (q @ k.mT).softmax(-1) @ v
+        result += q
+        return result
+
+    check(program, inputs(device)[:3], rtol=1e-4, atol=1e-4, options=FUSE)
+    assert fuses(program, inputs(device)[:3], FUSE)
+
+
 def test_max_autotune_fuses_attention_unless_told_not_to():
     settings = [{}, {"mode": "max-autotune"}, {"mode": "max-autotune", "fuse_attention": False}]
     assert [fuses(causal, inputs("cpu"), options) for options in settings] == [False, True, False]
@@ -68,6 +100,13 @@ def changes_its_keys(q, k, v):
     return weights @ v, k
 
 
+def changes_its_mask(q, k, v):
+    mask = q[..., :6] > 1
+    weights = (q @ k.mT).masked_fill(mask, -1e9).softmax(-1)
+    mask |= k[..., :6] > 1
+    return weights @ v
+
+
 def fills_with_zero(q, k, v):
     return (q @ k.mT).masked_fill(q[..., :6] > 0, 0).softmax(-1) @ v
 
@@ -76,7 +115,9 @@ def normalises_columns(q, k, v):
     return (q @ k.mT).softmax(-2) @ v
 
 
-@pytest.mark.parametrize("program", [returns_its_weights, changes_its_keys, fills_with_zero, normalises_columns])
+@pytest.mark.parametrize(
+    "program", [returns_its_weights, changes_its_keys, changes_its_mask, fills_with_zero, normalises_columns]
+)
 def test_what_only_looks_like_attention_is_left_alone(program):
     assert not fuses(program, [x.detach() for x in inputs("cpu")[:3]], FUSE)
 
@@ -124,6 +165,45 @@ def test_grouped_queries_with_symbolic_sizes_and_scale(device, batch):
 
     operands = torch.randn(batch, 6, 1, 16, device=device), torch.randn(batch, 2, 40, 16, device=device)
     check(program, operands, dynamic=True)
+
+
+def test_keys_may_be_updated_after_grouped_queries_have_read_them(device):
+    def program(q, memory):
+        result = F.scaled_dot_product_attention(q, repeat_heads(memory, 3), repeat_heads(memory, 3))
+        memory.mul_(2)
+        return result
+
+    operands = torch.randn(2, 6, 3, 16, device=device, requires_grad=True), torch.randn(2, 2, 40, 16, device=device)
+    check(program, operands, rtol=1e-4, atol=1e-4)
+    assert not copies_keys(program, operands)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_grouped_queries_keep_the_layout_of_a_query_that_is_sequence_first(device, dynamic):
+    def program(q, k):
+        return F.scaled_dot_product_attention(q.permute(1, 2, 0, 3), repeat_heads(k, 3), repeat_heads(k, 3))
+
+    operands = torch.randn(4, 2, 6, 16, device=device), torch.randn(2, 2, 40, 16, device=device)
+    torch.testing.assert_close(compiled(program, dynamic=dynamic)(*operands), program(*operands), check_stride=True)
+
+
+def test_heads_are_shared_across_a_projection(device):
+    def program(q, x, weight):
+        k = repeat_heads(F.linear(x, weight), 3)
+        return F.scaled_dot_product_attention(q, k, repeat_heads(F.linear(x, weight.T), 3))
+
+    operands = tuple(torch.randn(shape, device=device) / 4 for shape in [(2, 6, 3, 16), (2, 2, 40, 16), (16, 16)])
+    check(program, operands, rtol=1e-4, atol=1e-4)
+    assert not copies_keys(program, operands)
+
+
+def test_attention_runs_under_a_transform(device):
+    def loss(q, k, rows):
+        mask = (rows > 0).expand(2, 1, 3, 40)
+        return F.scaled_dot_product_attention(q, repeat_heads(k, 3), repeat_heads(k, 3), mask).square().sum()
+
+    operands = tuple(torch.rand(shape, device=device) + 0.1 for shape in [(2, 6, 3, 16), (2, 2, 40, 16), (3, 1)])
+    check(torch.func.grad(loss), operands, rtol=1e-4, atol=1e-4)
 
 
 @needs_gpu
