@@ -19,6 +19,7 @@ class Workload:
     make: Callable[[], tuple[Tensor, ...]]
     backward: bool = False
     unread_bytes: int = 0  # input bytes that a gather never touches
+    batch_axes: tuple[int, ...] = (0,)  # of the first inputs; none if the batch is 1, which torch keeps static
 
 
 def rand(*shape: int, dtype: torch.dtype = BF16) -> Tensor:
@@ -100,11 +101,16 @@ WORKLOADS: dict[str, Workload] = {
     "bias_gelu": Workload("pointwise", lambda x, b: F.gelu(x + b), lambda: (rand(16384, 4096), rand(4096))),
     "silu_mul": Workload("pointwise", silu_mul, lambda: (rand(4096, 28672),)),
     "rope": Workload(
-        "pointwise", rope, lambda: (rand(8192, 32, 128), rand(8192, 8, 128), rand(8192, 1, 128), rand(8192, 1, 128))
+        "pointwise",
+        rope,
+        lambda: (rand(8192, 32, 128), rand(8192, 8, 128), rand(8192, 1, 128), rand(8192, 1, 128)),
+        batch_axes=(0, 0, 0, 0),
     ),
-    "add_transposed": Workload("pointwise", lambda x, y: x + y.t(), lambda: (rand(8192, 8192), rand(8192, 8192))),
+    "add_transposed": Workload(
+        "pointwise", lambda x, y: x + y.t(), lambda: (rand(8192, 8192), rand(8192, 8192)), batch_axes=(0, 1)
+    ),
     "odd_width_scale": Workload(
-        "pointwise", lambda x, s: torch.tanh(x * s), lambda: (rand(2048, 50257), rand(2048, 1))
+        "pointwise", lambda x, s: torch.tanh(x * s), lambda: (rand(2048, 50257), rand(2048, 1)), batch_axes=(0, 0)
     ),
     "bert_embeddings": Workload(
         "row",
@@ -119,21 +125,29 @@ WORKLOADS: dict[str, Workload] = {
             rand(768),
         ),
         unread_bytes=(30522 - 4096) * 768 * 2,
+        batch_axes=(0, 0),
     ),
     "layer_norm_768": Workload("row", layer_norm, lambda: (rand(32768, 768), rand(768), rand(768))),
     "layer_norm_5120": Workload("row", layer_norm, lambda: (rand(8192, 5120), rand(5120), rand(5120))),
-    "add_rms_norm_4096": Workload("row", add_rms_norm, lambda: (rand(8192, 4096), rand(8192, 4096), rand(4096))),
+    "add_rms_norm_4096": Workload(
+        "row", add_rms_norm, lambda: (rand(8192, 4096), rand(8192, 4096), rand(4096)), batch_axes=(0, 0)
+    ),
     "head_rms_norm_128": Workload("row", rms_norm, lambda: (rand(262144, 128), rand(128))),
     "masked_softmax_512": Workload(
-        "row", lambda x, m: softmax(x * 0.125 + m), lambda: (rand(16, 12, 512, 512), rand(16, 1, 1, 512))
+        "row",
+        lambda x, m: softmax(x * 0.125 + m),
+        lambda: (rand(16, 12, 512, 512), rand(16, 1, 1, 512)),
+        batch_axes=(0, 0),
     ),
     "rms_norm_fp8": Workload("row", lambda x, w: to_fp8(rms_norm(x, w)), lambda: (rand(8192, 7168), rand(7168))),
     "silu_mul_group_fp8": Workload(
-        "row", lambda x: to_fp8(silu_mul(x).view(4096, -1, 128)), lambda: (rand(4096, 28672),)
+        "row", lambda x: to_fp8(silu_mul(x).view(len(x), -1, 128)), lambda: (rand(4096, 28672),)
     ),
     "softmax_32k": Workload("wide", softmax, lambda: (rand(4096, 32768),)),
     "softmax_128k": Workload("wide", softmax, lambda: (rand(1024, 131072),)),
-    "cross_entropy_50257": Workload("wide", cross_entropy, lambda: (rand(4096, 50257), ints(0, 50257, 4096))),
+    "cross_entropy_50257": Workload(
+        "wide", cross_entropy, lambda: (rand(4096, 50257), ints(0, 50257, 4096)), batch_axes=(0, 0)
+    ),
     "group_norm_silu": Workload(
         "wide", lambda x, w, b: F.silu(F.group_norm(x, 32, w, b)), lambda: (rand(32, 320, 64, 64), rand(320), rand(320))
     ),
@@ -157,14 +171,16 @@ WORKLOADS: dict[str, Workload] = {
         "train", lambda x, b: F.gelu(x + b), lambda: (rand(16384, 3072), rand(3072)), backward=True
     ),
     "cross_entropy_train": Workload(
-        "train", cross_entropy, lambda: (rand(2048, 128256), ints(0, 128256, 2048)), backward=True
+        "train", cross_entropy, lambda: (rand(2048, 128256), ints(0, 128256, 2048)), backward=True, batch_axes=(0, 0)
     ),
-    "decode_add_rms_norm": Workload("decode", add_rms_norm, lambda: (rand(8, 4096), rand(8, 4096), rand(4096))),
+    "decode_add_rms_norm": Workload(
+        "decode", add_rms_norm, lambda: (rand(8, 4096), rand(8, 4096), rand(4096)), batch_axes=(0, 0)
+    ),
     "decode_softmax": Workload("decode", lambda x: softmax(x.float() / 0.7), lambda: (rand(8, 128256),)),
     "decode_argmax": Workload("decode", lambda x: x.argmax(-1), lambda: (rand(8, 151936, dtype=FP32),)),
-    "int8_linear_m1": Workload("quant", int8_linear, lambda: int8_inputs(1, 14336, 4096)),
+    "int8_linear_m1": Workload("quant", int8_linear, lambda: int8_inputs(1, 14336, 4096), batch_axes=()),
     "int8_linear_m16": Workload("quant", int8_linear, lambda: int8_inputs(16, 14336, 4096)),
-    "int4_linear_m1": Workload("quant", int4_linear, lambda: int4_inputs(1, 14336, 4096)),
+    "int4_linear_m1": Workload("quant", int4_linear, lambda: int4_inputs(1, 14336, 4096), batch_axes=()),
     "int4_linear_m16": Workload("quant", int4_linear, lambda: int4_inputs(16, 14336, 4096)),
     "int4_linear_m64": Workload("quant", int4_linear, lambda: int4_inputs(64, 4096, 14336)),
 }

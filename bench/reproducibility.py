@@ -49,8 +49,10 @@ def main() -> int:
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=512)
     options = parser.parse_args()
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        first, second = pool.map(train, [options] * 2)
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn) as one, ProcessPoolExecutor(1, spawn) as other:
+        runs = [pool.submit(train, options) for pool in (one, other)]
+    first, second = (run.result() for run in runs)
     print(first, second, "equal" if first == second else "DIFFERENT", sep="\n")
     return int(first != second)
 

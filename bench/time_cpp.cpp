@@ -19,8 +19,11 @@
 #include <future>
 #include <sstream>
 
+#include "runtime/median.h"
+
 namespace {
 
+using cupola::median;
 using Values = std::vector<c10::IValue>;
 using Runner = std::function<c10::IValue(const Values&)>;
 using Clock = std::chrono::steady_clock;
@@ -48,11 +51,6 @@ void wait_for(c10::Device device) {
 
 double microseconds_since(Clock::time_point start) {
   return std::chrono::duration<double, std::micro>(Clock::now() - start).count();
-}
-
-double median(std::vector<double> times) {
-  std::ranges::sort(times);
-  return times[times.size() / 2];
 }
 
 // Says what went wrong and goes on, since the other figures are still wanted.

@@ -7,7 +7,7 @@ median over replays of one CUDA graph that rotates through input sets larger tha
 holds no Python cost. The floor is the bytes that must move over the measured copy bandwidth,
 plus the time of an empty launch. A result that disagrees with eager is reported, not timed.
 On the CPU a time is the least of five by the wall clock, with freed memory kept mapped.
---dynamic batch leaves the first input's leading size symbolic, --dynamic all every size.
+--dynamic batch leaves each workload's batch symbolic, --dynamic all every size.
 """
 
 from __future__ import annotations
@@ -107,7 +107,8 @@ def measure(workload: Any, options: argparse.Namespace, bytes_per_us: float, lau
     device = options.device
     args, seed = make_inputs(workload, device)
     if options.dynamic == "batch":
-        torch._dynamo.maybe_mark_dynamic(args[0], 0)
+        for tensor, axis in zip(args, workload.batch_axes, strict=False):
+            torch._dynamo.mark_dynamic(tensor, axis)  # It is an error if the program then fixes the size.
     want = make_step(workload.fn, args, seed)()
     moved = nbytes(args) + nbytes(want) - workload.unread_bytes
     if seed is not None:

@@ -4,7 +4,7 @@
 
 A backend is NAME or NAME:MODE. Each run is a new process, forked after the imports, with empty
 cache folders; --warm adds a second process on the caches that the first left.
-"first" is the wall time of the first step.
+"first" is the wall time of the first step. "peak" is allocated memory; compare modes that replay by "reserved".
 "error" is the sixth step's relative distance from the first backend's: of a gradient where the
 model trains, else of its output. Dropout makes it large for bert_train; bert_train_exact has none.
 aot_eager's "first" is the cost of tracing alone, which every backend pays when it starts cold.
@@ -60,10 +60,13 @@ def run_here(options: argparse.Namespace, model: str, backend: str, caches: Path
     seconds_per_step(4)
     output = step().float().cpu()
     if on_gpu:
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     ms = 1e3 * statistics.median(seconds_per_step(options.steps) for _ in range(7))
     peak = torch.cuda.max_memory_allocated() / 2**20 if on_gpu else 0
-    torch.save({"first": first, "ms": ms, "peak": peak, "output": output}, caches / "result.pt")
+    # Only this counts a CUDA graph's temporaries.
+    reserved = torch.cuda.max_memory_reserved() / 2**20 if on_gpu else 0
+    torch.save({"first": first, "ms": ms, "peak": peak, "reserved": reserved, "output": output}, caches / "result.pt")
     atexit._run_exitfuncs()  # a forked child skips them, and would wait on a backend's compile workers
 
 
@@ -89,7 +92,8 @@ def main() -> int:
     options = parser.parse_args()
     torch.set_num_threads(1)  # a thread pool does not survive the fork
 
-    print(f"{'model':<18}{'backend':<26}{'step ms':>9}{'peak MiB':>10}{'first s':>9}{'warm s':>8}{'error':>9}")
+    print(f"{'model':<18}{'backend':<26}{'step ms':>9}{'peak MiB':>10}{'reserved':>10}", end="")
+    print(f"{'first s':>9}{'warm s':>8}{'error':>9}")
     failed = False
     rows: dict[str, dict[str, Any]] = {}
     for model in runpy.run_path(str(options.workloads))["MODELS"]:
@@ -108,10 +112,11 @@ def main() -> int:
             error = (cold["output"] - reference).norm() / reference.norm()
             warm_s = f"{warm['first']:8.1f}" if warm else f"{'-':>8}"
             print(
-                f"{model:<18}{backend:<26}{cold['ms']:9.3f}{cold['peak']:10.0f}{cold['first']:9.1f}{warm_s}{error:9.1e}",
+                f"{model:<18}{backend:<26}{cold['ms']:9.3f}{cold['peak']:10.0f}{cold['reserved']:10.0f}"
+                f"{cold['first']:9.1f}{warm_s}{error:9.1e}",
                 flush=True,
             )
-            figures = {key: cold[key] for key in ("ms", "peak", "first")}
+            figures = {key: cold[key] for key in ("ms", "peak", "reserved", "first")}
             rows.setdefault(model, {})[backend] = figures | {
                 "warm": warm["first"] if warm else None,
                 "error": error.item(),
