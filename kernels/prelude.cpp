@@ -2,21 +2,11 @@
 
 #include <algorithm>
 #include <cctype>
-#include <map>
-#include <mutex>
-#include <unordered_set>
-#include <vector>
 
 namespace cupola {
 namespace {
 
 using Words = std::unordered_set<std::string_view>;
-
-struct Part {
-  Words names;  // Empty for the part that is always kept.
-  Words mentions;
-  std::string text;
-};
 
 void add_words(std::string_view text, Words& words) {
   const auto in_word = [](char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; };
@@ -27,54 +17,44 @@ void add_words(std::string_view text, Words& words) {
   }
 }
 
-// The words point into `file`.
-std::vector<Part> parts_of(std::string_view file) {
-  std::vector<Part> parts(1);
-  while (!file.empty()) {
-    const std::string_view line = file.substr(0, file.find('\n'));
-    file.remove_prefix(std::min(file.size(), line.size() + 1));
-    const std::string_view content = line.substr(std::min(line.find_first_not_of(' '), line.size()));
-    if (line.starts_with("//:")) {
-      add_words(line, parts.emplace_back().names);
-    } else if (!content.empty() && !content.starts_with("//")) {
-      add_words(line.substr(0, line.find("//")), parts.back().mentions);
-      parts.back().text.append(line).push_back('\n');
-    }
-  }
-  return parts;
-}
-
-const std::vector<Part>& cached_parts_of(std::string_view file) {
-  static std::mutex mutex;
-  static std::map<std::string, std::vector<Part>, std::less<>> cache;
-  const std::lock_guard lock(mutex);
-  auto found = cache.find(file);
-  if (found == cache.end()) {
-    found = cache.try_emplace(std::string(file)).first;
-    found->second = parts_of(found->first);
-  }
-  return found->second;
-}
-
 }  // namespace
 
-std::string used_helpers(std::string_view file, std::string_view user) {
-  const std::vector<Part>& parts = cached_parts_of(file);
+Helpers::Helpers(std::initializer_list<std::string_view> files) : parts_(1) {
+  for (const std::string_view name : files) {
+    for (std::string_view rest = embedded_file(name); !rest.empty();) {
+      const std::string_view line = rest.substr(0, rest.find('\n'));
+      rest.remove_prefix(std::min(rest.size(), line.size() + 1));
+      add_line(line);
+    }
+  }
+}
+
+void Helpers::add_line(std::string_view line) {
+  const std::string_view content = line.substr(std::min(line.find_first_not_of(' '), line.size()));
+  if (line.starts_with("//:")) {
+    add_words(line, parts_.emplace_back().names);
+  } else if (!content.empty() && !content.starts_with("//")) {
+    add_words(line.substr(0, line.find("//")), parts_.back().mentions);
+    parts_.back().text.append(line).push_back('\n');
+  }
+}
+
+std::string Helpers::used_by(std::string_view user) const {
   Words mentioned;
   add_words(user, mentioned);
-  std::vector<bool> kept(parts.size());
+  std::vector<bool> kept(parts_.size());
   for (bool grew = true; grew;) {
     grew = false;
-    for (size_t i = parts.size(); i-- > 0;) {
+    for (size_t i = parts_.size(); i-- > 0;) {
       const auto is_mentioned = [&](std::string_view name) { return mentioned.contains(name); };
-      if (kept[i] || (i > 0 && std::ranges::none_of(parts[i].names, is_mentioned))) continue;
+      if (kept[i] || (i > 0 && std::ranges::none_of(parts_[i].names, is_mentioned))) continue;
       kept[i] = grew = true;
-      mentioned.insert(parts[i].mentions.begin(), parts[i].mentions.end());
+      mentioned.insert(parts_[i].mentions.begin(), parts_[i].mentions.end());
     }
   }
   std::string text;
-  for (size_t i = 0; i < parts.size(); ++i) {
-    if (kept[i]) text += parts[i].text;
+  for (size_t i = 0; i < parts_.size(); ++i) {
+    if (kept[i]) text += parts_[i].text;
   }
   return text;
 }

@@ -80,17 +80,11 @@ std::vector<std::string> cpu_compiler_flags() {
 }
 
 std::string cpu_helpers(std::string_view user) {
-  static const std::string all = [] {
-    std::string text;
-    for (const char* name :
-         {"cpu/helpers/vectors.h", "cpu/helpers/lanes.h", "cpu/helpers/casts.h", "cpu/helpers/arithmetic.h",
-          "cpu/helpers/library.h", "cpu/helpers/math.h", "cpu/helpers/random.h", "scalars.h", "accumulators.h",
-          "cpu/helpers/folds.h", "cpu/helpers/matmul.h"}) {
-      text += embedded_file(name);
-    }
-    return text;
-  }();
-  return "using idx = long long;\n" + used_helpers(all, user);
+  static const Helpers helpers = {
+      "cpu/helpers/vectors.h", "cpu/helpers/lanes.h", "cpu/helpers/casts.h",  "cpu/helpers/arithmetic.h",
+      "cpu/helpers/library.h", "cpu/helpers/math.h",  "cpu/helpers/random.h", "scalars.h",
+      "accumulators.h",        "cpu/helpers/folds.h", "cpu/helpers/matmul.h"};
+  return "using idx = long long;\n" + helpers.used_by(user);
 }
 
 }  // namespace cupola

@@ -23,17 +23,16 @@ cuda::Printed print_family(Writer& out, Kernel& kernel) {
   return cuda::print_scan(out);
 }
 
-// The helpers that are written in terms of hardware.cuh, each after those it uses.
-const std::string& portable_helpers() {
-  static const std::string text = [] {
-    std::string all;
-    for (const char* name : {"cuda/vectors.cuh", "scalars.h", "cuda/memory.cuh", "cuda/casts.cuh",
-                             "cuda/arithmetic.cuh", "accumulators.h", "cuda/folds.cuh", "cuda/matmul.cuh"}) {
-      all += embedded_file(name);
-    }
-    return all;
-  }();
-  return text;
+// Those that are written in terms of hardware.cuh.
+std::string portable_helpers(std::string_view user) {
+  static const Helpers helpers = {"cuda/vectors.cuh",    "scalars.h",      "cuda/memory.cuh", "cuda/casts.cuh",
+                                  "cuda/arithmetic.cuh", "accumulators.h", "cuda/folds.cuh",  "cuda/matmul.cuh"};
+  return helpers.used_by(user);
+}
+
+std::string hardware_helpers(std::string_view user) {
+  static const Helpers helpers = {"cuda/hardware.cuh"};
+  return helpers.used_by(user);
 }
 
 // Loads through a const __restrict__ pointer are not coherent, and the compiler may move them above the wait.
@@ -79,8 +78,8 @@ KernelSource print_cuda_kernel(const Kernel& kernel, const Schedule& schedule, c
     source.phases.push_back({name, function.blocks, function.threads, function.cluster});
   }
   source.body = fmt::format("namespace cupola {{\nusing idx = {};\n{}{}}}\n", schedule.wide ? "i64" : "i32",
-                            used_helpers(portable_helpers(), functions), functions);
-  source.hardware = used_helpers(embedded_file("cuda/hardware.cuh"), source.body);
+                            portable_helpers(functions), functions);
+  source.hardware = hardware_helpers(source.body);
   return source;
 }
 
