@@ -100,4 +100,10 @@ void flatten(c10::IValue value, std::vector<c10::IValue>& leaves) {
   }
 }
 
+std::vector<c10::IValue> leaves_of(const std::vector<c10::IValue>& values) {
+  std::vector<c10::IValue> leaves;
+  for (const c10::IValue& value : values) flatten(value, leaves);
+  return leaves;
+}
+
 }  // namespace cupola

@@ -18,5 +18,6 @@ c10::IValue box(const Argument& argument, const c10::Type& type, Sizes symbols, 
 
 // Appends the value, or the leaves of a tuple or a list.
 void flatten(c10::IValue value, std::vector<c10::IValue>& leaves);
+std::vector<c10::IValue> leaves_of(const std::vector<c10::IValue>& values);
 
 }  // namespace cupola

@@ -15,6 +15,7 @@
 #include "runtime/host_compiler.h"
 #include "runtime/layout.h"
 #include "runtime/operators.h"
+#include "runtime/random_states.h"
 
 namespace cupola {
 namespace {
@@ -37,27 +38,7 @@ template <class... Args>
   throw std::invalid_argument("cupola: " + fmt::format(format, std::forward<Args>(args)...));
 }
 
-// Generators and candidates may draw random numbers, and a cold start must give the same results as a warm one.
-class KeptRandomState {
- public:
-  explicit KeptRandomState(c10::Device device)
-      : generator_(at::globalContext().defaultGenerator(device)), state_(generator_.get_state()) {}
-  KeptRandomState(const KeptRandomState&) = delete;
-  KeptRandomState& operator=(const KeptRandomState&) = delete;
-  ~KeptRandomState() { generator_.set_state(state_); }
-
- private:
-  at::Generator generator_;
-  at::Tensor state_;
-};
-
 bool is_tensor(const c10::IValue& value) { return value.isTensor() && value.toTensor().defined(); }
-
-Arguments leaves_of(const Arguments& arguments) {
-  Arguments leaves;
-  for (const c10::IValue& argument : arguments) flatten(argument, leaves);
-  return leaves;
-}
 
 // An operator that mixes devices does its work on the one that is not the CPU.
 c10::Device working_device(const Arguments& arguments) {
@@ -136,8 +117,10 @@ std::optional<size_t> CustomTuning::choose(const Arguments& arguments, const Tun
   if (const std::optional<size_t> winner = recall_winner(contest.key, candidates.size())) return winner;
   if (gpu && gpu->is_capturing()) return std::nullopt;
 
-  const KeptRandomState on_cpu(c10::kCPU);
-  const KeptRandomState on_device(device);
+  // Generators and candidates may draw random numbers, and a cold start must give the same results as a warm one.
+  RandomStates random_states;
+  random_states.keep(c10::Device(c10::kCPU));
+  random_states.keep(at::globalContext().defaultGenerator(device));
   try {
     const Arguments inputs = timing_arguments(*this, arguments);
     for (const Candidate& candidate : candidates) contest.contenders.emplace_back([&] { candidate.run(inputs); });

@@ -8,8 +8,7 @@ namespace cupola::lowering {
 void Dependents::catch_up(const Graph& graph) {
   for (auto id = static_cast<NodeId>(owners_.size()); id < graph.size(); ++id) {
     const Node& node = graph[id];
-    const bool views = node.kind == NodeKind::View || (node.kind == NodeKind::Result && node.operands.size() > 1);
-    owners_.push_back(views ? owners_[node.operands.back()] : id);
+    owners_.push_back(node.viewed() == kNoNode ? id : owners_[node.viewed()]);
     if (node.in_memory() || node.kind == NodeKind::Reduce) continue;
     for (const NodeId operand : node.operands) readers_[owners_[operand]].push_back(id);
   }

@@ -10,9 +10,9 @@
 #include <random>
 #include <span>
 
-#include "backend/random_states.h"
 #include "backend/recording/operator_facts.h"
 #include "runtime/arguments.h"
+#include "runtime/random_states.h"
 
 // From ATen/autocast_mode.h, which includes every operator's header.
 namespace at::autocast {

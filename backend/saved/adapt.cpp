@@ -7,11 +7,11 @@
 
 #include "backend/boxed.h"
 #include "backend/lower.h"
-#include "backend/random_states.h"
 #include "ir/error.h"
 #include "runtime/arguments.h"
 #include "runtime/layout.h"
 #include "runtime/operators.h"
+#include "runtime/random_states.h"
 
 namespace cupola::saved {
 namespace {

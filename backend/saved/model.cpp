@@ -10,13 +10,13 @@
 #include <mutex>
 
 #include "backend/compile.h"
-#include "backend/random_states.h"
 #include "backend/saved/adapt.h"
 #include "backend/saved/interface.h"
 #include "backend/saved/shipping.h"
 #include "ir/error.h"
 #include "runtime/host_compiler.h"
 #include "runtime/layout.h"
+#include "runtime/random_states.h"
 
 namespace cupola {
 namespace saved {

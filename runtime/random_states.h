@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "backend/boxed.h"
+#include "runtime/arguments.h"
 
 namespace cupola {
 
@@ -35,12 +35,12 @@ class RandomStates {
     if (device.is_cpu() || device.is_cuda()) keep(at::globalContext().defaultGenerator(device));
   }
   // All that an operator with these arguments may draw from.
-  void keep_for(const Stack& arguments) {
+  void keep_for(const std::vector<c10::IValue>& arguments) {
     keep(c10::Device(c10::kCPU));
-    for (const at::Tensor& tensor : tensors_in(arguments)) keep(tensor.device());
-    for (const c10::IValue& argument : arguments) {
-      if (argument.isDevice()) keep(argument.toDevice());
-      if (argument.isGenerator() && argument.toGenerator().defined()) keep(argument.toGenerator());
+    for (const c10::IValue& leaf : leaves_of(arguments)) {
+      if (leaf.isTensor() && leaf.toTensor().defined()) keep(leaf.toTensor().device());
+      if (leaf.isDevice()) keep(leaf.toDevice());
+      if (leaf.isGenerator() && leaf.toGenerator().defined()) keep(leaf.toGenerator());
     }
   }
 
