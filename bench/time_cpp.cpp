@@ -207,14 +207,15 @@ Runner bare_launches(int count) {
   };
 }
 
-// Each link of the chain is a kernel, since a scan needs the whole of the one before.
+// Each link of the chain is a kernel, since a scan needs the whole of the one before. One that reads a mirrored
+// operand cannot write over it.
 void measure_launches(c10::Device device) {
   constexpr int kLinks = 50;
-  const auto chain = [](bool returns_all) {
-    return [compiled = cupola::compile([returns_all](at::Tensor x) {
+  const auto chain = [](bool returns_all, bool mirrors) {
+    return [compiled = cupola::compile([=](at::Tensor x) {
               std::vector<at::Tensor> results;
               for (int k = 0; k < kLinks; ++k) {
-                x = x.cumsum(k % 2);
+                x = (mirrors ? x.flip(k % 2) : x).cumsum(k % 2);
                 if (returns_all || k == kLinks - 1) results.push_back(x);
               }
               return c10::List<at::Tensor>(results);
@@ -222,8 +223,9 @@ void measure_launches(c10::Device device) {
   };
   const Values inputs = {at::randn({32, 32}).to(device)};
   std::vector<Form> forms = {{"bare cuLaunchKernel", bare_launches(kLinks)},
-                             {"into an intermediate", chain(false)},
-                             {"into a new tensor", chain(true)}};
+                             {"over its operand", chain(false, false)},
+                             {"into a new intermediate", chain(false, true)},
+                             {"into a returned tensor", chain(true, false)}};
   time_in_turns(forms, inputs, device, 200, 4);
   for (const Form& form : forms) {
     fmt::print("  {:<28} {:.2f} us of host time for each launch\n", form.name, median(form.times) / kLinks);

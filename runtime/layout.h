@@ -22,6 +22,7 @@ class Layout {
   Layout(const Type& type, Sizes symbols);
 
   c10::Device device() const { return device_; }
+  size_t bytes() const { return bytes_; }
   int64_t element_bytes() const { return static_cast<int64_t>(dtype_.itemsize()); }
 
   // The device must be the current one.

@@ -1,6 +1,7 @@
 #include "runtime/library_call.h"
 
 #include <algorithm>
+#include <array>
 
 #include "ir/error.h"
 #include "runtime/arguments.h"
@@ -14,6 +15,13 @@ Argument repeated_to_fit(const Argument& argument, const c10::Argument& paramete
   const std::optional<int32_t> count = parameter.N();
   if (!count || !argument.get<Index>()) return argument;
   return {Argument::List(*count, argument)};
+}
+
+// These run the same code whether or not they are given a contiguous tensor for their result.
+std::optional<c10::OperatorHandle> out_form_of(const c10::OperatorName& op) {
+  constexpr std::array<std::string_view, 4> kMatmuls = {"aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"};
+  const bool is_matmul = op.overload_name.empty() && std::ranges::count(kMatmuls, op.name) > 0;
+  return is_matmul ? find_operator(op.name + ".out") : std::nullopt;
 }
 
 }  // namespace
@@ -31,6 +39,9 @@ LibraryCall::LibraryCall(const Call& call, const HostFunctions& host_functions, 
     if (!found) fail("the operator {} is not registered; load the library that defines it first", call.op);
     operator_ = std::make_shared<c10::OperatorHandle>(*found);
     tuning_ = find_tuning(found->operator_name());
+    if (const auto out = tuning_ ? std::nullopt : out_form_of(found->operator_name())) {
+      out_operator_ = std::make_shared<c10::OperatorHandle>(*out);
+    }
     for (const c10::Argument& parameter : operator_->schema().arguments()) types_.push_back(parameter.type());
     if (types_.size() != call.arguments.size()) {
       fail("{} takes {} arguments, but was traced with {}", call.op, types_.size(), call.arguments.size());
@@ -60,12 +71,20 @@ const Candidate& LibraryCall::candidate_for(const Frozen& frozen, const std::vec
   return tuning_->candidates[chosen.value_or(0)];
 }
 
-void LibraryCall::run(const Frozen& frozen, Sizes symbols, const Slots& slots, std::vector<c10::IValue>& stack) const {
+bool LibraryCall::keeps_to_its_stream() const {
+  return !runs_user_code() && call_->op.starts_with("aten::") && !call_->op.starts_with("aten::record_stream");
+}
+
+void LibraryCall::run(const Frozen& frozen, Sizes symbols, const Slots& slots, std::vector<c10::IValue>& stack,
+                      at::Tensor result) const {
   stack = frozen.arguments;
   for (const int i : from_slots_) stack[i] = box(call_->arguments[i], *types_[i], symbols, &slots);
   if (tuning_) {
     const Candidate& candidate = candidate_for(frozen, stack);
     stack = candidate.run(std::move(stack));
+  } else if (result.defined()) {
+    stack.emplace_back(std::move(result));
+    out_operator_->callBoxed(stack);
   } else if (operator_) {
     operator_->callBoxed(stack);
   } else {

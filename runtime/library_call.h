@@ -30,16 +30,20 @@ class LibraryCall {
   LibraryCall(const Call& call, const HostFunctions& host_functions, const TuningPolicy& policy);
 
   Frozen freeze(Sizes symbols) const;
-  // Leaves the flattened results in `stack`.
-  void run(const Frozen& frozen, Sizes symbols, const Slots& slots, std::vector<c10::IValue>& stack) const;
+  // Leaves the flattened results in `stack`. If it takes_result(), `result` may be the tensor to compute that in.
+  void run(const Frozen& frozen, Sizes symbols, const Slots& slots, std::vector<c10::IValue>& stack,
+           at::Tensor result = {}) const;
 
   bool runs_user_code() const { return call_->on_host || tuning_; }
+  bool takes_result() const { return out_operator_ != nullptr; }
+  bool keeps_to_its_stream() const;
 
  private:
   const Candidate& candidate_for(const Frozen& frozen, const std::vector<c10::IValue>& arguments) const;
 
   const Call* call_;
   std::shared_ptr<const c10::OperatorHandle> operator_;
+  std::shared_ptr<const c10::OperatorHandle> out_operator_;
   HostFunction host_function_;
   std::shared_ptr<const CustomTuning> tuning_;
   TuningPolicy policy_;

@@ -50,6 +50,15 @@ class Allocators {
   std::unordered_map<c10::Device, c10::Allocator*> known_;
 };
 
+size_t bytes_of(const std::vector<NodeId>& nodes, const Graph& graph, Sizes symbols) {
+  size_t bytes = 0;
+  for (const NodeId id : nodes) {
+    const Type& type = graph[id].type;
+    if (type.kind == ValueKind::Tensor) bytes += elements_in(type, symbols) * size_of(type.dtype);
+  }
+  return bytes;
+}
+
 }  // namespace
 
 Specialization::Specialization(LinkedPlan& linked, const Segment& segment, std::vector<int64_t> symbols,
@@ -90,6 +99,7 @@ Specialization::Specialization(LinkedPlan& linked, const Segment& segment, std::
     }
     steps_.resize(actions_.size(), &step);
   }
+  hand_on_dead_tensors(bytes_of(segment.arrivals, graph_, symbols_));
   if (!symbols_.empty()) log_message(LogLevel::Debug, "first call with the sizes {}", fmt::join(symbols_, ", "));
   std::vector<Selection> chosen = select_variants(demands, linked.policy);
   for (size_t i = 0; i < demands.size(); ++i) demanding[i]->expect(demands[i].situation.aligned, std::move(chosen[i]));
@@ -107,6 +117,47 @@ std::vector<Arrival> Specialization::arrivals_of(const std::vector<NodeId>& node
   arrivals.reserve(nodes.size());
   for (const NodeId id : nodes) arrivals.emplace_back(graph_, id, slot_map.use(id), symbols_);
   return arrivals;
+}
+
+void Specialization::hand_on_dead_tensors(size_t bytes_of_inputs) {
+  Spares spares(bytes_of_inputs);
+  for (size_t i = 0; i < actions_.size(); ++i) {
+    if (auto* allocate = std::get_if<Allocate>(&actions_[i])) {
+      if (allocate->reuse == kNoNode) allocate->spare = keep_spare_for(allocate->layout, spares);
+      spares.note_taken_over(allocate->reuse);
+      spares.note_made(allocate->slot, allocate->layout);
+    } else if (auto* invoke = std::get_if<Invoke>(&actions_[i])) {
+      note_results(*invoke, graph_[steps_[i]->slot], spares);
+    } else if (const auto* free = std::get_if<Free>(&actions_[i])) {
+      spares.note_dead(free->slot, i);
+    }
+  }
+}
+
+NodeId Specialization::keep_spare_for(const Layout& layout, Spares& spares) {
+  const std::optional<Spares::Spare> spare = spares.take(layout);
+  if (!spare) return kNoNode;
+  actions_[spare->freed_at] = Keep{};
+  return spare->slot;
+}
+
+void Specialization::note_results(Invoke& invoke, const Node& call, Spares& spares) {
+  const LinkedCall& linked = *invoke.linked;
+  if (linked.ends_segment || !linked.call.keeps_to_its_stream()) return spares.forget_all();
+  const auto is_dense = [&](NodeId id) { return graph_[id].type.kind == ValueKind::Tensor; };
+  for (const NodeId id : linked.results) {
+    if (!is_dense(id) || graph_[id].viewed() != kNoNode) continue;
+    const Type& type = graph_[id].type;
+    const Layout layout(type, symbols_);
+    if (linked.call.takes_result() && std::ranges::all_of(call.operands, is_dense) &&
+        evaluated(type.strides, symbols_) == evaluated(contiguous_strides(type.sizes), symbols_)) {
+      if (const NodeId spare = keep_spare_for(layout, spares); spare != kNoNode) {
+        invoke.into = std::make_unique<Allocate>(Allocate{id, kNoNode, layout, allocator_at(layout.device()), spare});
+      }
+    }
+    spares.note_made(id, layout);
+  }
+  spares.note_allocation();
 }
 
 void Specialization::run(Frame& frame) const {
@@ -127,7 +178,19 @@ void Specialization::run(Frame& frame, const StepObserver& observer) const {
   }
 }
 
+// Gives an undefined tensor if something else still holds the spare's memory.
+at::Tensor Specialization::take_spare(const Allocate& action, Frame& frame) {
+  if (action.spare == kNoNode) return {};
+  const c10::IValue spare = std::exchange(frame.slots[action.spare], {});
+  const bool is_free = spare.isTensor() && action.layout.can_take_over(spare.toTensor(), action.allocator);
+  return is_free ? action.layout.take_over(spare.toTensor()) : at::Tensor();
+}
+
 void Specialization::perform(const Allocate& action, Frame& frame) {
+  if (at::Tensor spare = take_spare(action, frame); spare.defined()) {
+    frame.slots[action.slot] = std::move(spare);
+    return;
+  }
   const c10::IValue* donor = action.reuse == kNoNode ? nullptr : &frame.slots[action.reuse];
   if (donor && donor->isTensor() && action.layout.can_take_over(donor->toTensor(), action.allocator)) {
     frame.slots[action.slot] = action.layout.take_over(donor->toTensor());
@@ -150,7 +213,8 @@ void Specialization::perform(const Invoke& action, Frame& frame) const {
     const c10::NoGradGuard no_grad;
     call.run(action.arguments, symbols_, frame.slots, frame.stack);
   } else {
-    call.run(action.arguments, symbols_, frame.slots, frame.stack);
+    at::Tensor result = action.into ? take_spare(*action.into, frame) : at::Tensor();
+    call.run(action.arguments, symbols_, frame.slots, frame.stack, std::move(result));
   }
   for (const NodeId id : action.linked->results) {
     const Node& result = graph_[id];

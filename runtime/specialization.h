@@ -9,6 +9,7 @@
 #include "runtime/arrival.h"
 #include "runtime/kernel_step.h"
 #include "runtime/linked_plan.h"
+#include "runtime/spares.h"
 
 namespace cupola {
 
@@ -44,6 +45,7 @@ class Specialization {
     NodeId reuse;
     Layout layout;
     c10::Allocator* allocator;
+    NodeId spare = kNoNode;  // A dead slot whose memory it may take, and which it empties.
   };
   struct View {
     NodeId slot;
@@ -55,19 +57,26 @@ class Specialization {
     const LinkedCall* linked;
     LibraryCall::Frozen arguments;
     std::vector<Arrival> results;
+    std::unique_ptr<Allocate> into;  // For a result that has a spare.
   };
   struct Free {
     NodeId slot;
   };
-  using Action = std::variant<Allocate, View, Invoke, Free, std::unique_ptr<KernelStep>>;
+  struct Keep {};  // In place of the Free of a spare.
+  using Action = std::variant<Allocate, View, Invoke, Free, Keep, std::unique_ptr<KernelStep>>;
 
   Invoke freeze(const LinkedCall& call, const SlotMap& slot_map) const;
   std::vector<Arrival> arrivals_of(const std::vector<NodeId>& nodes, const SlotMap& slot_map) const;
+  void hand_on_dead_tensors(size_t bytes_of_inputs);
+  NodeId keep_spare_for(const Layout& layout, Spares& spares);
+  void note_results(Invoke& invoke, const Node& call, Spares& spares);
 
+  static at::Tensor take_spare(const Allocate& action, Frame& frame);
   static void perform(const Allocate& action, Frame& frame);
   static void perform(const View& action, Frame& frame);
   void perform(const Invoke& action, Frame& frame) const;
   static void perform(const Free& action, Frame& frame);
+  static void perform(const Keep& /*action*/, Frame& /*frame*/) {}
   static void perform(const std::unique_ptr<KernelStep>& action, Frame& frame);
 
   const Plan& plan_;

@@ -5,9 +5,11 @@
 #include <malloc.h>
 #include <torch/library.h>
 
+#include <set>
 #include <thread>
 
 #include "ir/error.h"
+#include "runtime/slots.h"
 #include "test/runtime/support.h"
 
 namespace cupola::test {
@@ -152,6 +154,33 @@ TEST_F(ProgramTest, ReusesMemoryThatNothingElseHolds) {
   EXPECT_TRUE(kept.equal(ramp(64)));
   negate_result(tensor_type({64}), [&] { return kept.view({64}); });
   EXPECT_TRUE(kept.equal(ramp(64)));
+}
+
+TEST_F(ProgramTest, AChainOfMatmulsAndKernelsTakesTurnsWithTwoTensors) {
+  Tracer t;
+  const Type type = tensor_type({4, 4});
+  const Argument weight = t.input(type);
+  Argument x = t.input(type);
+  for (int link = 0; link < 6; ++link) {
+    x = t.op("aten::flip", {t.op("aten::mm", {x, weight}, type), list({number(0)})}, type);
+  }
+  const auto program = t.finish({x});
+  const at::Tensor given = ramp(16).view({4, 4}).remainder(2);
+  at::Tensor expected = given;
+  for (int link = 0; link < 6; ++link) expected = expected.mm(given).flip(0);
+
+  std::set<c10::weak_intrusive_ptr<c10::StorageImpl>> memories;
+  const StepObserver note_memory = [&](const Plan& plan, const Step& step, const Slots& slots, const auto& perform) {
+    perform();
+    if (step.kind != Step::Kind::Launch) return;
+    for (const Buffer& buffer : plan.kernels[step.kernel].buffers) {
+      memories.insert(slots[buffer.slot].toTensor().storage().getWeakStorageImpl());
+    }
+  };
+  const at::Tensor first = program->run({given, given}, &note_memory)[0].toTensor();
+  EXPECT_EQ(memories.size(), 2);
+  program->run({-given, given.mul(3)});
+  EXPECT_TRUE(first.equal(expected));
 }
 
 TEST_F(ProgramTest, HoldsResultsToTheirTracedLayout) {
