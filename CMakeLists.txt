@@ -56,7 +56,7 @@ set(in_groups UNITY_BUILD ON UNITY_BUILD_MODE GROUP
   UNITY_BUILD_CODE_BEFORE_INCLUDE "// NOLINTNEXTLINE(bugprone-suspicious-include)")
 add_library(cupola_front_ends OBJECT)
 set_target_properties(cupola_front_ends PROPERTIES ${in_groups})
-target_compile_options(cupola_front_ends PRIVATE -O1 ${quiet_spare_room} $<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overflow>)
+target_compile_options(cupola_front_ends PRIVATE -O2 ${quiet_spare_room} $<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overflow>)
 target_link_libraries(cupola_front_ends PUBLIC cupola_settings)
 function(cupola_front_end name)
   file(GLOB sources CONFIGURE_DEPENDS backend/${name}/*.cpp ${ARGN})

@@ -36,8 +36,8 @@ void describe(const at::Tensor& tensor, Words& words) {
 
 struct Specializer::Signature {
   Words words;
-  Stack tensors;  // Each once.
-  Stack objects;  // Known by their address, so they must live as long as the words.
+  Stack tensors;                             // Each once.
+  c10::SmallVector<c10::IValue, 2> objects;  // Known by their address, so they must live as long as the words.
 
   void add(const c10::IValue& value) {
     if (value.isTensor() && value.toTensor().defined()) {
@@ -168,7 +168,7 @@ const Specializer::Entry* Specializer::add(const Signature& signature, const Sta
 
   auto entry = std::make_unique<Entry>();
   entry->words = signature.words;
-  entry->objects = signature.objects;
+  entry->objects.assign(signature.objects.begin(), signature.objects.end());
   Recording& recording = entry->recording = record(arguments, body, is_fixed_);
   for (const at::Tensor& tensor : recording.captured) describe(tensor, entry->captured_words);
   entry->program =

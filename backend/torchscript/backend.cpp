@@ -136,21 +136,12 @@ void add_method(const Module& wrapper, const torch::jit::Function& original, int
   parameters[0] = c10::Argument("self", wrapper.type());
   for (const c10::Argument& parameter : parameters) graph->addInput(parameter.name())->setType(parameter.type());
 
-  JitValue* lowered = graph->insertGetAttr(graph->inputs()[0], kLoweredModule);
-  JitValue* handle = graph->insertConstant(position);
-  JitValue* inputs = graph->insertNode(graph->createList(c10::AnyType::get(), graph->inputs().slice(1)))->output();
-  JitNode* call = graph->create(prim::CallMethod, {graph->insertGetAttr(lowered, "__backend"), handle, inputs});
-  JitValue* outputs = graph->insertNode(call->s_(c10::attr::name, "execute"))->output()->setType(inputs->type());
-
-  const c10::TypePtr result = original.getSchema().returns()[0].type();
-  const c10::TupleTypePtr tuple = result->cast<c10::TupleType>();
-  std::vector<JitValue*> parts;
-  for (const c10::TypePtr& type : tuple ? tuple->elements() : c10::ArrayRef(result)) {
-    parts.push_back(
-        graph->insertUncheckedCast(graph->insert(c10::aten::__getitem__, {outputs, std::ssize(parts)}), type));
-  }
-  graph->registerOutput(tuple ? graph->insertNode(graph->createTuple(parts, tuple->name() ? tuple : nullptr))->output()
-                              : parts[0]);
+  JitValue* backend = graph->insertGetAttr(graph->insertGetAttr(graph->inputs()[0], kLoweredModule), "__backend");
+  std::vector<JitValue*> inputs = {backend, graph->insertConstant(position)};
+  inputs.insert(inputs.end(), graph->inputs().begin() + 1, graph->inputs().end());
+  JitValue* result = graph->insertNode(graph->create(c10::Symbol::fromQualString(kCallOperator), inputs))->output();
+  result->setType(c10::AnyType::get());
+  graph->registerOutput(graph->insertUncheckedCast(result, original.getSchema().returns()[0].type()));
 
   torch::jit::Function* method = wrapper._ivalue()->compilation_unit()->create_function(
       c10::QualifiedName(*wrapper.type()->name(), original.name()), graph);
@@ -204,18 +195,30 @@ c10::impl::GenericDict Backend::compile(c10::IValue processed, c10::impl::Generi
   return handles;
 }
 
-c10::impl::GenericList Backend::execute(c10::IValue handle, c10::impl::GenericList inputs) {
-  const Method& method = methods_.at(handle.toInt());
-  Stack stack;
-  stack.reserve(inputs.size() + 1);
-  stack.push_back(module_);
-  for (size_t k = 0; k < inputs.size(); ++k) stack.push_back(inputs.get(k));
+c10::IValue Backend::run(int64_t handle, Stack stack) const {
   const c10::NoGradGuard no_grad;
-  method.run(stack);
+  stack.insert(stack.begin(), module_);
+  methods_.at(handle).run(stack);
+  return std::move(stack[0]);
+}
+
+c10::impl::GenericList Backend::execute(c10::IValue handle, c10::impl::GenericList inputs) {
+  const c10::IValue result = run(handle.toInt(), inputs.vec());
+  const bool returns_tuple = methods_[handle.toInt()].returns_tuple;
   c10::impl::GenericList outputs(c10::AnyType::get());
-  const c10::ArrayRef<c10::IValue> parts = method.returns_tuple ? stack[0].toTupleRef().elements().asArrayRef() : stack;
-  for (const c10::IValue& part : parts) outputs.push_back(part);
+  for (const c10::IValue& part : returns_tuple ? result.toTupleRef().elements().asArrayRef() : c10::ArrayRef(result))
+    outputs.push_back(part);
   return outputs;
+}
+
+void call(Stack& stack) {
+  const int64_t count = torch::jit::pop(stack).toInt();
+  const auto first = stack.end() - count;
+  Stack arguments;
+  arguments.reserve(count);
+  std::move(first + 2, stack.end(), std::back_inserter(arguments));
+  first[0] = first[0].toCustomClass<Backend>()->run(first[1].toInt(), std::move(arguments));
+  stack.erase(first + 1, stack.end());
 }
 
 }  // namespace torchscript

@@ -13,6 +13,7 @@
 #include <unordered_set>
 
 #include "backend/recording/specializer.h"
+#include "backend/torchscript/backend.h"
 
 namespace cupola::torchscript {
 namespace {
@@ -197,7 +198,8 @@ std::vector<const JitValue*> written_containers(const GraphPtr& graph) {
   std::vector<const JitValue*> written;
   for_each_node(graph->block(), [&](const JitNode* node) {
     const c10::FunctionSchema* schema = node->maybeSchema();
-    const bool is_opaque = node->kind() == prim::CallMethod || node->kind() == prim::fork;
+    const bool is_opaque = node->kind() == prim::CallMethod || node->kind() == prim::fork ||
+                           node->kind() == c10::Symbol::fromQualString(kCallOperator);
     for (size_t k = 0; k < node->inputs().size(); ++k) {
       const c10::AliasInfo* alias =
           schema && k < schema->arguments().size() ? schema->arguments()[k].alias_info() : nullptr;
