@@ -37,11 +37,12 @@ sanitize-address sanitize-thread: sanitize-%: | environment
 COMPUTE_SANITIZER ?= compute-sanitizer
 CUDA_TESTS ?= test/kernels/test_gpu_run.py test/kernels/test_matmul.py test/backend -k 'cuda or gpu'
 SANITIZED_TESTS = PYTHONPATH=$(CURDIR)/python $(COMPUTE_SANITIZER) --tool $(1) --error-exitcode 1 --report-api-errors no \
-  --kernel-name kns=fused $(PYTHON) -m pytest -q $(CUDA_TESTS) $(PYTEST_ARGS)
+  $(PYTHON) -m pytest -q $(CUDA_TESTS) $(PYTEST_ARGS)
 # Without torch's caching allocator each tensor has bounds of its own, which memcheck needs.
+# Racecheck crashes in cuBLAS if it is told to skip other kernels than ours.
 sanitize-cuda: build develop
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("$@ needs a GPU")'
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(call SANITIZED_TESTS,memcheck)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(call SANITIZED_TESTS,memcheck --kernel-name kns=fused)
 	$(call SANITIZED_TESTS,racecheck)
 
 test-long: build develop
