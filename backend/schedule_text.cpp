@@ -75,6 +75,10 @@ std::string describe_schedule(const Kernel& kernel, const Schedule& schedule, co
 
 std::string reason_for_schedule(const Kernel& kernel, const Schedule& schedule, const Target& target, Sizes sizes) {
   const int64_t columns = kernel.columns.evaluate(sizes);
+  const bool streams = schedule.family == Family::Looped || schedule.family == Family::Split;
+  if (target.is_cuda && streams && stages_of(kernel).passes.size() == 1) {
+    return fmt::format("A row of {} takes a single pass, so nothing of it is held.", columns);
+  }
   switch (schedule.family) {
     case Family::Pointwise: return "Nothing is reduced, so each element is computed by itself.";
     case Family::MultiTensor: return "Many sets of tensors get the same work, so they share a launch.";

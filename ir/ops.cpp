@@ -23,7 +23,7 @@ int cost_of(Op op) { return kOps[static_cast<size_t>(op)].cost; }
 bool is_comparison(Op op) { return op == Op::Eq || op == Op::Ne || op == Op::Lt || op == Op::Le; }
 
 std::string_view name_of(Fold fold) {
-  constexpr std::array kNames = {"Sum", "Product", "Max", "Min", "ArgMax", "ArgMin", "Deviation"};
+  constexpr std::array kNames = {"Sum", "Product", "Max", "Min", "ArgMax", "ArgMin", "Deviation", "ExpSum"};
   return kNames[static_cast<size_t>(fold)];
 }
 

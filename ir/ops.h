@@ -61,6 +61,7 @@ enum class Fold : uint8_t {
   ArgMax,  // Gives I64: the first position of the extreme, counted along the reduced axes in their given order.
   ArgMin,
   Deviation,  // The sum of squared distances from the mean, in one pass (Welford). Floats only.
+  ExpSum,     // The sum of exp(x - maximum) in one pass, or 0 if every x is -infinity. F32 on CUDA only.
 };
 
 // The accumulator's name in kernels/accumulators.h.

@@ -63,6 +63,7 @@ std::vector<Schedule> cuda_column_schedules(const Kernel& kernel, Sizes sizes) {
     schedule.threads = power_of_two_above(vectors * lanes, 64, kThreads);
     cut_into_runs(schedule, terms, lanes);
     schedule.steps = static_cast<int>(std::min<int64_t>(schedule.run, loads_at_once(kernel, vector)));
+    if (schedule.steps > 1) schedule.resident = 2 * kThreads / schedule.threads;
     return schedule;
   };
   // Threads side by side read 256 or 128 bytes in a row.

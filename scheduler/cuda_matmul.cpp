@@ -39,10 +39,11 @@ std::vector<Schedule> cuda_matmul_schedules(const Kernel& kernel, const Target& 
   base.lanes = slices_for(features, kernel.columns.evaluate(sizes) / step_columns, 8 * usual_features);
 
   std::vector<Schedule> schedules;
-  const auto add = [&](int features_in_thread, int warps, int bytes_in_turn) {
+  const auto add = [&](int features_in_thread, int warps, int bytes_in_turn, int resident = 0) {
     Schedule schedule = base;
     schedule.features = features_in_thread;
     schedule.threads = warps * kWarp;
+    schedule.resident = resident;
     const int most_tokens = std::min(64, kMostSums / 2 / features_in_thread * kTokenTile);
     schedule.tokens = power_of_two_above(kernel.matmul.tokens.evaluate(sizes), kTokenTile, most_tokens);
     const double bytes_in_step = packing.bytes_per_weight() * packing.addresses * base.vector * features_in_thread;
@@ -57,6 +58,9 @@ std::vector<Schedule> cuda_matmul_schedules(const Kernel& kernel, const Target& 
   // Few sums leave registers for more weights under way, which pays where memory is the limit and not unpacking.
   const bool streams = packing.bytes_per_weight() >= 1 && kernel.matmul.tokens.evaluate(sizes) <= kTokenTile;
   add(usual_features, 4, streams ? 128 : 64);
+  // The compiler may have to spill to fit that many, so this one must win a contest.
+  if (packing.bytes_per_weight() >= 1 && schedules[0].tokens <= 2 * kTokenTile)
+    add(usual_features, 4, streams ? 128 : 64, 4);
   add(usual_features, 4, streams ? 64 : 128);
   if (!packing.across) add(2, 8, 64);
   return schedules;

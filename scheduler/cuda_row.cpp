@@ -91,6 +91,10 @@ std::vector<Schedule> schedules_with(int lanes, int64_t vectors, const Kernel& k
     if (lanes > 256) persistent(512);
     split();
     looped();
+  } else if (lanes >= kLargestBlock && stages_of(kernel).passes.size() == 1) {
+    // Nothing needs holding, and small blocks load while others add.
+    split();
+    looped();
   } else {
     // A cluster waits for room on several multiprocessors at once, and its barriers are slow.
     if (lanes <= kLargestBlock) persistent(lanes);

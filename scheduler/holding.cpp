@@ -113,7 +113,7 @@ int bytes_streamed(const Kernel& kernel) {
 int accumulator_bytes(const Kernel& kernel, ScalarId fold) {
   const Scalar& scalar = kernel.scalars[fold];
   if (scalar.fold == Fold::ArgMax || scalar.fold == Fold::ArgMin) return 16;
-  return size_of(scalar.dtype) * (scalar.fold == Fold::Deviation ? 3 : 1);
+  return size_of(scalar.dtype) * (scalar.fold == Fold::Deviation ? 3 : scalar.fold == Fold::ExpSum ? 2 : 1);
 }
 
 }  // namespace cupola

@@ -73,7 +73,9 @@ struct Schedule {
   int64_t run = 0;    // CUDA: the terms of a column reduction, or of a total, that one thread adds in order.
   int partials = 1;   // CUDA: a power of two that the number of partial results does not exceed.
   int ahead = 0;      // CUDA: how many rows or tiles ahead the cache is asked to fetch; 0 for none.
-  int resident = 0;   // CUDA: how many blocks of a cluster's kernel must fit a multiprocessor at once; 0 for any.
+  // CUDA: how many blocks of the first launch must fit a multiprocessor, or 0 to let the compiler choose. Told a
+  // number, it uses all the registers that this leaves, where it would otherwise save some by putting off loads.
+  int resident = 0;
   // Tiled: the transposed loads are contiguous along an axis of `tile_height` elements, `tile_stride` rows apart.
   Index tile_stride;
   Index tile_height;

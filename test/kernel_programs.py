@@ -77,6 +77,7 @@ PROGRAMS = {
     ),
     "cluster_rows": Program(norms, lambda: [randn(2, 50257, dtype=torch.bfloat16)], {"cluster"}),
     "long_rows": Program(lambda x: (x.log_softmax(-1), *folds(x, -1)), lambda: [randn(2, 300007)], {"split"}),
+    "rows_in_one_pass": Program(lambda x: (x.logsumexp(-1), x.sum(-1)), lambda: [randn(3, 33011, skew=1)], {"split"}),
     "row_values": Program(
         lambda x: x * x[:, :1].abs().lgamma(), lambda: [randn(70, 48), randn(64, 1200)], {"persistent"}
     ),

@@ -27,6 +27,10 @@ class Reduction {
   // Rows are read twice, which is cheaper and more exact. Columns cannot be.
   Moments moments(Value x) const;
   Moments moments_in_one_pass(Value x) const { return {mean(x), fold(Fold::Deviation, x)}; }
+  // Whether Fold::ExpSum can spare a pass. The CPU has the row in its cache, and more exponentials would cost more.
+  bool sums_exponentials_in_one_pass(const Site& site, Value x) const {
+    return !axes_.empty() && x.dtype() == DType::F32 && site.runs_gpu_kernels();
+  }
 
  private:
   Shape sizes_;

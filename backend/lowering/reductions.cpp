@@ -25,6 +25,25 @@ Lowering folding(Fold fold, Choice axes) {
   };
 }
 
+Value first_operand_of(Op op, Value x) {
+  const bool matches = x && x.node().kind == NodeKind::Map && x.node().op == op;
+  return matches ? Value(&x.builder(), x.node().operands[0]) : Value();
+}
+
+// A log-softmax that was decomposed for the partitioner arrives as sum(exp(x - amax(x))). A softmax reads those
+// exponentials again, and would compute them twice.
+Value sum(const Site& s) {
+  const Reduction reduction = named_axes(s);
+  const Value terms = promoted_input(s);
+  const Value x = first_operand_of(Op::Sub, first_operand_of(Op::Mul, first_operand_of(Op::FastExp2, terms)));
+  if (x && s.values().has_one_reader(s.id(0)) && reduction.sums_exponentials_in_one_pass(s, x)) {
+    const Value peak = reduction.fold(Fold::Max, x);
+    // An infinite peak makes the sum NaN.
+    if (fast_exp(x - peak).id() == terms.id()) return reduction.fold(Fold::ExpSum, x) + (peak - peak);
+  }
+  return reduction.sum(terms);
+}
+
 Value mean(const Site& s, const Reduction& reduction) {
   const Value x = promoted_input(s);
   return s.place().is_cuda() ? reduction.sum(x) * (1 / reduction.count(x)) : reduction.mean(x);
@@ -77,6 +96,9 @@ Value log_sum_exp(const Site& s) {
   const Reduction reduction = named_axes(s);
   const Value x = promoted_input(s);
   const Value peak = reduction.fold(Fold::Max, x);
+  if (reduction.sums_exponentials_in_one_pass(s, x)) {
+    return where(equal(peak, kInfinity), peak, log(reduction.fold(Fold::ExpSum, x)) + peak);
+  }
   const Value shift = zero_unless(not_equal(abs(peak), kInfinity), peak);
   return log(reduction.sum(fast_exp(x - shift))) + shift;
 }
@@ -92,7 +114,7 @@ Lowering scanning(Fold fold) {
 
 void add_reductions(Table& table) {
   table.add("sum", folding(Fold::Sum, everything));
-  table.add("sum.dim_IntList", folding(Fold::Sum, named_axes));
+  table.add("sum.dim_IntList", sum);
   table.add("prod", folding(Fold::Product, everything));
   table.add("prod.dim_int", folding(Fold::Product, named_axes));
   table.add("mean", [](const Site& s) { return mean(s, everything(s)); });

@@ -28,6 +28,7 @@ class Site {
   ValueMap& values() const { return values_; }
   const LoweringOptions& options() const { return options_; }
   Sizes hints() const { return builder().hints(); }
+  bool runs_gpu_kernels() const { return place().is_cuda() || options_.target_at(place()).is_cuda; }
   // Whether atomics would break the user's wish for repeatable results.
   bool must_be_ordered() const { return options_.deterministic && place().is_cuda(); }
 

@@ -27,7 +27,8 @@ Value log_softmax(const Site& s) {
   const Reduction row = Reduction::of(s, 0, 1);
   const Value x = s.operand(0);
   const Value shifted = x - row.fold(Fold::Max, x);
-  return shifted - log(row.sum(fast_exp(shifted)));
+  const bool one_pass = row.sums_exponentials_in_one_pass(s, x);
+  return shifted - log(one_pass ? row.fold(Fold::ExpSum, x) : row.sum(fast_exp(shifted)));
 }
 
 Value softmax_backward(const Site& s) {

@@ -17,7 +17,12 @@ bool stays_within(const Shape& sizes, const Shape& strides, const Index& offset,
 }
 
 ValueMap::ValueMap(const Trace& trace, Builder& builder)
-    : trace_(trace), builder_(builder), entries_(trace.values.size()) {}
+    : trace_(trace), builder_(builder), entries_(trace.values.size()), readers_(trace.values.size()) {
+  for (const TraceCall& call : trace.calls) {
+    for (const int id : references_in(call.call.arguments)) ++readers_.at(id);
+  }
+  for (const int id : references_in(trace.outputs)) ++readers_.at(id);
+}
 
 ValueMap::Entry& ValueMap::entry(int id) {
   Entry& found = entries_.at(id);

@@ -37,6 +37,7 @@ class ValueMap {
 
   // Whether the value is an input or a view of one.
   bool is_in_input(int id) const;
+  bool has_one_reader(int id) const { return readers_.at(id) == 1; }
   // A negated view keeps its sign outside its memory, where kernels do not see it.
   void mark_negated(int id) { entries_.at(id).negated = true; }
   bool is_negated(int id) const { return entries_.at(id).negated; }
@@ -59,6 +60,7 @@ class ValueMap {
   const Trace& trace_;
   Builder& builder_;
   std::vector<Entry> entries_;
+  std::vector<int> readers_;
   std::vector<Value> seeds_;
   Dependents dependents_;
 };

@@ -13,6 +13,7 @@ struct Function {
   Index blocks;
   int threads = 1;
   int cluster = 1;
+  std::string early_lines;  // They may run while the kernel before still does, so they read and write nothing.
 };
 
 struct Printed {

@@ -21,6 +21,53 @@ INLINE void add_halves(Extreme<f32, 1, LARGEST>& fold, const Vec<T, N>& v, idx c
   add_each(fold, cast<f32>(best), column);
 }
 
+//: ExpSum
+// The total is of exp(x - peak), and is scaled down whenever the peak rises. A finite start keeps -infinity from NaN.
+template <class T, int N>
+struct ExpSum {
+  static constexpr bool kSymmetric = true;
+  Vec<T, N> peak;
+  Vec<T, N> total;
+
+  static INLINE ExpSum start() { return {splat<N>(literal<T>(-0x1.fffffep127F)), splat<N>(literal<T>(0))}; }
+  INLINE Vec<T, N> weight(Vec<T, N> x) const { return fast_exp2(mul(sub(x, peak), splat<N>(literal<T>(1.442695F)))); }
+  INLINE void raise_peak(Vec<T, N> x) {
+    const Vec<T, N> old = peak;
+    peak = maximum(peak, x);
+    total = mul(total, weight(old));
+  }
+  INLINE void add_below_peak(Vec<T, N> x) { total = cupola::add(total, weight(x)); }
+  INLINE void add(Vec<T, N> x, Vec<i64, N>) {
+    raise_peak(x);
+    add_below_peak(x);
+  }
+  INLINE void merge(const ExpSum& other) {
+    raise_peak(other.peak);
+    total = cupola::add(total, mul(other.total, weight(other.peak)));
+  }
+  INLINE ExpSum<T, 1> lane(int i) const { return {pick(peak, i), pick(total, i)}; }
+  INLINE Vec<T, N> result() const { return total; }
+};
+// Along a row, the peak rises once for each vector.
+template <int N>
+INLINE void add_with_peak(ExpSum<f32, 1>& fold, const Vec<f32, N>& v, Max<f32, 1> peak, int count) {
+  fold.raise_peak(peak.result());
+  LANES (N)
+    if (lane < count) fold.add_below_peak(pick(v, lane));
+}
+template <int N>
+INLINE void add_each(ExpSum<f32, 1>& fold, const Vec<f32, N>& v, idx column, int count = N) {
+  Max<f32, 1> peak = {fold.peak};
+  add_each(peak, v, column, count);
+  add_with_peak(fold, v, peak, count);
+}
+template <class T, int N>
+INLINE void add_halves(ExpSum<f32, 1>& fold, const Vec<T, N>& v, idx column, int count = N) {
+  Max<f32, 1> peak = {fold.peak};
+  add_halves(peak, v, column, count);
+  add_with_peak(fold, cast<f32>(v), peak, count);
+}
+
 //: each_word
 // The accumulator whose words are `change(word, number)` of this one's.
 template <class A, class Change>

@@ -15,7 +15,7 @@ using f64 = double;
 #define UNROLL(count) PRAGMA(unroll count)
 #define LANES(count) _Pragma("unroll") for (int lane = 0; lane < (count); ++lane)
 #define STEPS(count) _Pragma("unroll") for (int step = 0; step < (count); ++step)
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 INLINE u32 thread_index() { return threadIdx.x; }
 INLINE u32 block_index() { return blockIdx.x; }
 INLINE u32 f32_bits(f32 x) { return __float_as_uint(x); }

@@ -70,11 +70,13 @@ KernelSource print_cuda_kernel(const Kernel& kernel, const Schedule& schedule, c
     const std::string name =
         source.phases.empty() ? kernel.name : fmt::format("{}_{}", kernel.name, source.phases.size());
     const char* const wait = waits_for_predecessor(target) ? "  wait_for_predecessor();\n" : "";
-    const std::string resident = schedule.resident > 0 ? fmt::format(", {}", schedule.resident) : "";
+    const int blocks_at_once = source.phases.empty() ? schedule.resident : 1;
+    const std::string resident = schedule.resident > 0 ? fmt::format(", {}", blocks_at_once) : "";
     const std::string head = function.cluster > 1
                                  ? fmt::format("CLUSTER_KERNEL({}, {}{})", function.cluster, function.threads, resident)
-                                 : fmt::format("KERNEL({})", function.threads);
-    functions += fmt::format("\n{} {}({}) {{\n{}{}}}\n", head, name, parameters, wait, function.lines);
+                                 : fmt::format("KERNEL({}{})", function.threads, resident);
+    functions +=
+        fmt::format("\n{} {}({}) {{\n{}{}{}}}\n", head, name, parameters, function.early_lines, wait, function.lines);
     source.phases.push_back({name, function.blocks, function.threads, function.cluster});
   }
   source.body = fmt::format("namespace cupola {{\nusing idx = {};\n{}{}}}\n", schedule.wide ? "i64" : "i32",

@@ -1,8 +1,10 @@
 // Reductions along rows. Vector v of a row goes to lane v % lanes, which adds its elements in order; then
 // neighbouring lanes are merged, pair by pair. The families differ only in who plays the lanes and what is kept.
 #include <algorithm>
+#include <limits>
 
 #include "kernels/cuda/partials.h"
+#include "kernels/cuda/print.h"
 #include "scheduler/holding.h"
 
 namespace cupola::cuda {
@@ -10,12 +12,14 @@ namespace {
 
 constexpr int kFewRegisters = 48;      // Holding this many still leaves room for 1,024 threads or so.
 constexpr int kWorkingRegisters = 32;  // For addresses and the values in flight.
+constexpr int kMostFetchedEarly = 16384;
+constexpr int64_t kAllSteps = std::numeric_limits<int64_t>::max();
 
 // The 16-bit value whose widened form a maximum or a minimum is taken of, if there is one.
 ScalarId compared_half(const Kernel& kernel, ScalarId fold) {
   const Scalar& reduction = kernel.scalars[fold];
   const Scalar& operand = kernel.scalars[reduction.operands[0]];
-  const bool compares = reduction.fold == Fold::Max || reduction.fold == Fold::Min;
+  const bool compares = reduction.fold == Fold::Max || reduction.fold == Fold::Min || reduction.fold == Fold::ExpSum;
   const bool widens = operand.kind == ScalarKind::Map && operand.op == Op::Cast && operand.dtype == DType::F32;
   return compares && widens && is_half(kernel.scalars[operand.operands[0]].dtype) ? operand.operands[0] : kNoScalar;
 }
@@ -88,9 +92,27 @@ class Row {
   // The same, reading the row.
   void looped_pass(const Pass& pass) {
     start(pass);
-    out_.line("UNROLL({})", kernel_.scalars.size() < 40 ? 4 : 1);
-    out_.open("for (idx at = player; at < {}; at += {})", out_.text(vectors_), schedule_.lanes);
-    at_vector([&](Body& body) { print_work(pass, body); });
+    const auto work = [&](Body& body) { print_work(pass, body); };
+    const std::string unroll = fmt::format("UNROLL({})", kernel_.scalars.size() < 40 ? 4 : 1);
+    if (out_.columns().known_multiple() % kRowVector == 0) {
+      out_.line("{}", unroll);
+      out_.open("for (idx at = player; at < {}; at += {})", out_.text(vectors_), schedule_.lanes);
+      at_vector(work);
+      return out_.close();
+    }
+    // A ragged end would put branches between the loads, so the warp that has it takes that turn apart.
+    const std::string next = out_.fresh("next");
+    out_.line("idx {} = player;", next);
+    out_.line("{}", unroll);
+    const int together = std::min(schedule_.lanes, kWarp);
+    out_.open("for (; {0} < {1}; {0} += {2})", next, out_.text(out_.columns() / (together * kRowVector) * together),
+              schedule_.lanes);
+    out_.line("const idx at = {};", next);
+    at_vector(work, kAllSteps);
+    out_.close();
+    out_.open("if ({} < {})", next, out_.text(vectors_));
+    out_.line("const idx at = {};", next);
+    at_vector(work);
     out_.close();
   }
 
@@ -133,6 +155,10 @@ class Row {
   // `at` must have been declared. The compiler does not see by itself that the first steps have only full vectors.
   void at_vector(const std::function<void(Body&)>& work, int64_t full_steps = 0) {
     Points points = vector_of_row(out_, place_.row, schedule_.lanes);
+    if (full_steps == kAllSteps) {
+      points.count.clear();
+      points.all_full = "true";
+    }
     if (!points.count.empty() && full_steps > 0) {
       out_.line("const int filled = step < {} ? {} : count;", full_steps, kRowVector);
       points.count = "filled";
@@ -185,6 +211,20 @@ void load_shared_values_first(const Writer& out, const Stages& stages, std::vect
     }
     holdings.at(0).early.push_back(id);
   }
+}
+
+// Between two matmuls a norm's weight has left the cache, and a few rows would wait longer for it than for all else.
+std::string fetch_shared_values(Writer& out, const Stages& stages) {
+  if (!waits_for_predecessor(out.target()) || out.schedule().lanes <= kWarp) return "";
+  for (const ScalarId id : shared_loads(out.kernel(), stages)) {
+    const Scalar& load = out.kernel().scalars[id];
+    const std::optional<int64_t> first = (load.index - out.kernel().column()).constant();
+    if (!first) continue;
+    const std::string pointer = out.pointer(load.buffer);
+    out.line("if (block_index() + thread_index() == 0) prefetch({}, {}, {});", pointer, *first,
+             out.text(min(out.columns(), kMostFetchedEarly)));
+  }
+  return out.take_lines();
 }
 
 void print_passes(Writer& out, Row& row, const Stages& stages) {
@@ -248,9 +288,12 @@ Printed print_runs_of_rows(Writer& out, const Stages& stages) {
 Printed print_row(Writer& out) {
   const Stages stages = stages_of(out.kernel());
   if (!stages.totals.empty()) return print_runs_of_rows(out, stages);
+  std::string early_lines = fetch_shared_values(out, stages);
   Row row(out, out.schedule().lanes);
   print_passes(out, row, stages);
-  return {{row.finish()}};
+  Function function = row.finish();
+  function.early_lines = std::move(early_lines);
+  return {{std::move(function)}};
 }
 
 Printed print_split(Writer& out) {

@@ -47,6 +47,20 @@ def test_rows_that_are_not_held_are_among_the_variants(name, sm, family):
     assert family in run_on(PROGRAMS[name], sm=sm, variant=1)[2].families
 
 
+@pytest.mark.parametrize(("length", "axis"), [(5, 1), (700, 1), (700, 0), (20001, 1)])
+def test_exponentials_summed_in_one_pass_keep_infinities_and_nans(length, axis):
+    def program(x):
+        return x.log_softmax(axis), x.logsumexp(axis), (x - x.amax(axis, keepdim=True)).exp().sum(axis)
+
+    with imitating():
+        x = randn(8, length) * 20
+        x[0], x[1, :-1], x[2, 1], x[3, 2], x[4, ::2] = -torch.inf, -torch.inf, torch.inf, torch.nan, torch.inf
+        x[5], x[6] = torch.finfo(x.dtype).min, x[6].sort().values
+        x = x if axis == 1 else x.T.contiguous()
+        torch.testing.assert_close(compiled(program)(x), program(x), equal_nan=True)
+    assert not any("= Sum<" in kernel.source for kernel in cupola.explain(program, (x,), target="sm_90").kernels)
+
+
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_the_totals_of_no_rows_are_zero():
     def program(x, keep):

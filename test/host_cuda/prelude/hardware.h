@@ -16,7 +16,7 @@ using f64 = double;
 #define UNROLL(count)
 #define LANES(count) for (int lane = 0; lane < (count); ++lane)
 #define STEPS(count) for (int step = 0; step < (count); ++step)
-#define KERNEL(threads) static void
+#define KERNEL(...) static void
 #define CLUSTER_KERNEL(blocks, ...) static_assert(ARCHITECTURE >= 90); static void
 #define FAULT(number, message) machine->fault(number)
 #define SHARED(type, name, count) \
