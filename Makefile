@@ -39,11 +39,11 @@ CUDA_TESTS ?= test/kernels/test_gpu_run.py test/kernels/test_matmul.py test/back
 SANITIZED_TESTS = PYTHONPATH=$(CURDIR)/python $(COMPUTE_SANITIZER) --tool $(1) --error-exitcode 1 --report-api-errors no \
   $(PYTHON) -m pytest -q $(CUDA_TESTS) $(PYTEST_ARGS)
 # Without torch's caching allocator each tensor has bounds of its own, which memcheck needs.
-# Racecheck crashes in cuBLAS if it is told to skip other kernels than ours.
+# Racecheck reports races in ATen's reductions, and crashes if it is told to skip cuBLAS's kernels too.
 sanitize-cuda: build develop
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("$@ needs a GPU")'
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(call SANITIZED_TESTS,memcheck --kernel-name kns=fused)
-	$(call SANITIZED_TESTS,racecheck)
+	$(call SANITIZED_TESTS,racecheck --kernel-name-exclude kns=at6native)
 
 test-long: build develop
 	@$(PROVIDE) pytest numpy 'transformers=transformers==5.17.*' timm
