@@ -88,10 +88,10 @@ std::vector<Index> indices_of(const Kernel& kernel) {
   return indices;
 }
 
-Kernel at_row(Kernel kernel, const Index& row) {
+Kernel with_variable(Kernel kernel, int variable, const Index& value) {
   const auto rewrite = [&](Index& index) {
     index = substitute(index, [&](const Atom& atom) {
-      return atom.is_variable(Role::Loop) && atom.id == kRow ? std::optional(row) : std::nullopt;
+      return atom.is_variable(Role::Loop) && atom.id == variable ? std::optional(value) : std::nullopt;
     });
   };
   for (Scalar& scalar : kernel.scalars) rewrite(scalar.index);

@@ -122,8 +122,9 @@ std::vector<int> all_stores(const Kernel& kernel);
 bool has_work(const Kernel& kernel, Sizes sizes);
 // Every index expression in the scalars and the stores.
 std::vector<Index> indices_of(const Kernel& kernel);
-// The kernel with `row` in place of its row variable.
-Kernel at_row(Kernel kernel, const Index& row);
+// The kernel with `value` in place of its variable kRow or kColumn.
+Kernel with_variable(Kernel kernel, int variable, const Index& value);
+inline Kernel at_row(Kernel kernel, const Index& row) { return with_variable(std::move(kernel), kRow, row); }
 // Marks the given scalars and all that they are computed from.
 std::vector<bool> reachable_from(const Kernel& kernel, std::vector<ScalarId> roots);
 // Marks the totals and all that is computed from them.

@@ -14,11 +14,28 @@ constexpr int kMostSharedBytes = 44 << 10;
 // Enough loads under way for the memory of the largest GPUs.
 constexpr int64_t kWantedWarps = 1500;
 constexpr int64_t kFewestStepsInSlice = 2;
+constexpr int kShortestRun = 8;  // 128 bits of activations.
 
 // Along the columns, a run is one 128-bit load.
 int run_for(const Packing& packing) {
   if (packing.across) return packing.columns > 1 ? 16 : 8;
-  return std::clamp(kAlignment * packing.columns / packing.bytes, 8, 32);
+  return std::clamp(kAlignment * packing.columns / packing.bytes, kShortestRun, 32);
+}
+
+// Changes `packing` to that of the row as a run sees it, with its sections side by side.
+int join_sections(Packing& packing, const Kernel& kernel, Sizes sizes) {
+  if (packing.across || packing.columns > 1) return 1;
+  for (const int sections : {4, 2}) {
+    Packing joined = packing;
+    joined.columns = sections;
+    joined.addresses = std::max(packing.addresses / sections, 1);
+    const int run = run_for(joined);
+    const bool fits = run >= kShortestRun * sections && kernel.columns.evaluate(sizes) % run == 0;
+    if (!fits || !repeats_in_sections(kernel, sections, sizes)) continue;
+    packing = joined;
+    return sections;
+  }
+  return 1;
 }
 
 int slices_for(int64_t features, int64_t steps, int features_in_warp) {
@@ -33,7 +50,8 @@ std::vector<Schedule> cuda_matmul_schedules(const Kernel& kernel, const Target& 
   const int64_t features = kernel.matmul.features.evaluate(sizes);
   Packing packing = packing_of(kernel, sizes);
   packing.across &= features >= 8;
-  Schedule base{.family = Family::Matmul, .vector = run_for(packing), .across = packing.across};
+  const int sections = join_sections(packing, kernel, sizes);
+  Schedule base{.family = Family::Matmul, .vector = run_for(packing), .across = packing.across, .sections = sections};
   const int usual_features = packing.across ? 8 : 4;
   const int step_columns = kRunsInStep * base.vector;
   base.lanes = slices_for(features, kernel.columns.evaluate(sizes) / step_columns, 8 * usual_features);

@@ -1,6 +1,8 @@
 #include "scheduler/matmul.h"
 
 #include <algorithm>
+#include <map>
+#include <set>
 
 namespace cupola {
 namespace {
@@ -13,11 +15,14 @@ struct Reach {
   int64_t step = 0;
 };
 
+// With all other variables at zero.
+int64_t address_at(const Index& address, int variable, int64_t value, Sizes sizes) {
+  return evaluate(address, sizes,
+                  [&](const Atom& atom) { return atom.role == Role::Loop && atom.id == variable ? value : 0; });
+}
+
 Reach reach_along(int variable, const Index& address, Sizes sizes) {
-  const auto at = [&](int64_t value) {
-    return evaluate(address, sizes,
-                    [&](const Atom& atom) { return atom.role == Role::Loop && atom.id == variable ? value : 0; });
-  };
+  const auto at = [&](int64_t value) { return address_at(address, variable, value, sizes); };
   Reach reach;
   while (reach.length < kLongestReach && at(reach.length) == at(0)) reach.length *= 2;
   reach.step = at(reach.length) - at(0);
@@ -65,6 +70,23 @@ Packing packing_of(const Kernel& kernel, Sizes sizes) {
     largest->addresses = static_cast<int>(addresses.size());
   }
   return largest.value_or(Packing());
+}
+
+bool repeats_in_sections(const Kernel& kernel, int sections, Sizes sizes) {
+  const Kernel one = for_token(kernel, 0, 0);
+  const std::vector<bool> in_weight = reachable_from(one, {parts_of_matmul(one).weight});
+  const int64_t length = kernel.columns.evaluate(sizes) / sections;
+  // For a buffer and an address in it, the sections that read `length` neighbours from there on.
+  std::map<std::pair<int, int64_t>, std::set<int>> readers;
+  for (size_t id = 0; id < one.scalars.size(); ++id) {
+    const Scalar& load = one.scalars[id];
+    if (!in_weight[id] || load.kind != ScalarKind::Load || !uses(load.index, Role::Loop, kRow)) continue;
+    for (int section = 0; section < sections; ++section) {
+      const auto at = [&](int64_t column) { return address_at(load.index, kColumn, section * length + column, sizes); };
+      if (at(length - 1) - at(0) == length - 1) readers[{load.buffer, at(0)}].insert(section);
+    }
+  }
+  return std::ranges::any_of(readers, [&](const auto& entry) { return std::ssize(entry.second) == sections; });
 }
 
 }  // namespace cupola

@@ -34,6 +34,9 @@ struct Packing {
 
 Packing packing_of(const Kernel& kernel, Sizes sizes);
 
+// Whether the weight's row is that many equal sections which all read the same elements, as cat([w & 15, w >> 4]) is.
+bool repeats_in_sections(const Kernel& kernel, int sections, Sizes sizes);
+
 // CUDA: the bytes from one token's activations to the next one's in shared memory, for so many columns.
 // An odd multiple of 64 keeps the two tokens that are read together in different banks.
 constexpr int staging_pitch(int columns) { return 2 * columns | 64; }

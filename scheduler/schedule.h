@@ -86,6 +86,7 @@ struct Schedule {
   bool across = false;  // The weight's neighbours in memory are features, not columns.
   int features = 1;     // For each thread.
   int tokens = 1;       // For each block.
+  int sections = 1;     // CUDA: a run takes the same columns from each of this many equal sections of the row.
   int period = 1;       // CPU: how many neighbouring weights are packed into one element.
 
   bool wide = false;  // Indices need 64 bits.

@@ -32,6 +32,7 @@ class Matmul {
         batch_(out.variable("batch", batches_)),
         token_(out.variable("token", tokens_)) {
     kernel = for_token(kernel, batch_, token_);
+    if (schedule_.sections > 1) kernel = with_variable(kernel, kColumn, dealt_from_sections(kernel.column()));
   }
 
   Printed print() {
@@ -51,6 +52,12 @@ class Matmul {
   bool needs_second_launch() const { return schedule_.lanes > schedule_.cluster; }
   Index results() const { return batches_ * tokens_ * features_; }
   std::vector<int> stores() const { return all_stores(out_.kernel()); }
+  // A sum may take its columns in any order. In this one, a run uses all the bits of the elements that it loads.
+  Index dealt_from_sections(const Index& column) const {
+    const int share = schedule_.vector / schedule_.sections;
+    return column / share % schedule_.sections * (out_.columns() / schedule_.sections) +
+           column / schedule_.vector * share + column % share;
+  }
   std::string partial(const std::string& slice, const Index& feature) {
     const std::string at = out_.text((batch_ * tokens_ + token_) * features_ + feature);
     return fmt::format("scratch<f32>({}) + ({} * {} + {})", out_.workspace(), slice, out_.text(results()), at);

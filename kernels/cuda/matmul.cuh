@@ -27,23 +27,35 @@ INLINE Vec<T, 2> joined(Vec<T, 1> low, Vec<T, 1> high) {
 }
 
 //: fields
-// Two integers (field ^ FLIP) + LOW, each field being BITS bits of a word from a given bit on. No conversion
+template <class T, int BITS>
+constexpr int kRaise = !kSame<T, bf16> ? 1024
+                       : BITS == 8     ? -128
+                                       : 128;
+
+// Two integers (field ^ FLIP) + kRaise, each field being BITS bits of a word from a given bit on. No conversion
 // instruction is fast enough: the field is written under the leading one of a float whose last place is 1.
-template <class T, int BITS, int FLIP, int LOW>
-INLINE Vec<T, 2> fields(u32 first, int first_bit, u32 second, int second_bit) {
-  constexpr bool kBrain = kSame<T, bf16>;
-  constexpr u32 kBoth = 0x10001, kLead = kBrain ? 0x4300 : 0x6400;
+template <class T, int BITS, int FLIP>
+INLINE Vec<T, 2> raised_fields(u32 first, int first_bit, u32 second, int second_bit) {
+  constexpr u32 kBoth = 0x10001, kLead = kSame<T, bf16> ? 0x4300 : 0x6400;
   const u32 bytes = two_bytes(first >> first_bit % 8, first_bit / 8, second >> second_bit % 8, second_bit / 8);
   const auto under_lead = [&](u32 mask, u32 flip) {
     return Vec<T, 2>{{masked_xor(bytes, mask * kBoth, (flip | kLead) * kBoth)}};
   };
-  if constexpr (kBrain && BITS == 8) {
-    // The eighth bit would be the exponent's, which makes 256 of 128: just what a sign bit has to take away.
-    const Vec<T, 2> centred = sub(under_lead(0x7f, 0), under_lead(0x80, FLIP ^ 0x80));
-    return LOW == -128 ? centred : add(centred, cast<T>(splat<2>(literal<f32>(LOW + 128))));
-  } else {
-    return sub(under_lead((1 << BITS) - 1, FLIP), cast<T>(splat<2>(literal<f32>((kBrain ? 128 : 1024) - LOW))));
-  }
+  // The eighth bit would be the exponent's, which makes 256 of 128: just what a sign bit has to take away.
+  if constexpr (kSame<T, bf16> && BITS == 8) return sub(under_lead(0x7f, 0), under_lead(0x80, FLIP ^ 0x80));
+  return under_lead((1 << BITS) - 1, FLIP);
+}
+// (field ^ FLIP) + LOW.
+template <class T, int BITS, int FLIP, int LOW>
+INLINE Vec<T, 2> fields(u32 first, int first_bit, u32 second, int second_bit) {
+  const Vec<T, 2> raised = raised_fields<T, BITS, FLIP>(first, first_bit, second, second_bit);
+  return kRaise<T, BITS> == LOW ? raised : sub(raised, cast<T>(splat<2>(literal<f32>(kRaise<T, BITS> - LOW))));
+}
+// The same less a zero point, at no cost for each weight.
+template <class T, int BITS, int FLIP, int LOW>
+INLINE Vec<T, 2> fields(u32 first, int first_bit, u32 second, int second_bit, Vec<T, 2> zero) {
+  return sub(raised_fields<T, BITS, FLIP>(first, first_bit, second, second_bit),
+             add(zero, cast<T>(splat<2>(literal<f32>(kRaise<T, BITS> - LOW)))));
 }
 
 //: looked_up

@@ -47,6 +47,7 @@ WeightPatch::WeightPatch(Writer& out, ScalarId weight, Index feature, int featur
       features_(features),
       column_(std::move(column)),
       run_(out.schedule().vector),
+      share_(run_ / out.schedule().sections),
       in_weight_(reachable_from(kernel_, {weight})),
       ranges_(integer_ranges(kernel_)) {
   for (int point = 0; point < features_ * run_; ++point) points_.push_back(point_at(point / run_, point % run_));
@@ -60,7 +61,9 @@ WeightPatch::WeightPatch(Writer& out, ScalarId weight, Index feature, int featur
     // A load that never moves is better left to the compiler, and one that waits for another cannot be ahead.
     const bool indirect = inputs_of(load).size() > (load.guard == kNoScalar ? 0 : 1);
     if (load.index.is_uniform() || indirect) continue;
-    if (const auto guard = guard_of_patch(id)) merge_accesses(id, *guard);
+    for (int first = 0; first < run_; first += share_) {
+      if (const auto guard = guard_of_share(id, first)) merge_accesses(id, *guard, first);
+    }
   }
 }
 
@@ -78,53 +81,60 @@ WeightPatch::Point WeightPatch::point_at(int feature, int column) const {
   return {std::move(indices), std::move(facts), {}};
 }
 
-// The one condition under which the patch loads: kNoScalar if each point's is known. Nothing if the points differ.
-std::optional<ScalarId> WeightPatch::guard_of_patch(ScalarId load) const {
+std::vector<WeightPatch::Point*> WeightPatch::points_of_share(int first) {
+  std::vector<Point*> points;
+  for (int feature = 0; feature < features_; ++feature) {
+    for (int column = first; column < first + share_; ++column) points.push_back(&points_[feature * run_ + column]);
+  }
+  return points;
+}
+
+// The one condition under which the share loads: kNoScalar if each point's is known. Nothing if the points differ.
+std::optional<ScalarId> WeightPatch::guard_of_share(ScalarId load, int first) {
   const ScalarId guard = kernel_.scalars[load].guard;
-  const auto is_known = [&](const Point& point) { return point.facts.constant(guard).has_value(); };
-  if (guard == kNoScalar || std::ranges::all_of(points_, is_known)) return kNoScalar;
-  const Body run(out_, {feature_, column_, Points::Along::Columns, run_});
-  const Body side(out_, {feature_, column_, Points::Along::Rows, features_});
+  const auto is_known = [&](const Point* point) { return point->facts.constant(guard).has_value(); };
+  if (guard == kNoScalar || std::ranges::all_of(points_of_share(first), is_known)) return kNoScalar;
+  const Body run(out_, {feature_, column_ + first, Points::Along::Columns, share_});
+  const Body side(out_, {feature_, column_ + first, Points::Along::Rows, features_});
   return run.lanes_of(guard) == 1 && side.lanes_of(guard) == 1 ? std::optional(guard) : std::nullopt;
 }
 
-void WeightPatch::merge_accesses(ScalarId load, ScalarId guard) {
+void WeightPatch::merge_accesses(ScalarId load, ScalarId guard, int first) {
+  const std::vector<Point*> points = points_of_share(first);
   const Scalar& scalar = kernel_.scalars[load];
-  const auto is_active = [&](const Point& point) {
-    return scalar.guard == kNoScalar || point.facts.constant(scalar.guard) != 0;
+  const auto is_active = [&](const Point* point) {
+    return scalar.guard == kNoScalar || point->facts.constant(scalar.guard) != 0;
   };
   // The constant offsets that the points read, from each base.
   std::vector<std::pair<Index, std::set<int64_t>>> bases;
-  for (const Point& point : points_) {
+  for (const Point* point : points) {
     if (!is_active(point)) continue;
-    const Index base = point.indices[load] - point.indices[load].offset();
+    const Index base = point->indices[load] - point->indices[load].offset();
     auto found = std::ranges::find(bases, base, &decltype(bases)::value_type::first);
     if (found == bases.end()) found = bases.emplace(found, base, std::set<int64_t>());
-    found->second.insert(point.indices[load].offset());
+    found->second.insert(point->indices[load].offset());
   }
   std::vector<Piece> wanted;
   for (const auto& [base, offsets] : bases) {
     for (auto offset = offsets.begin(); offset != offsets.end();) {
       unsigned length = 1;
       while (length * size_of(scalar.dtype) < kAlignment && offsets.contains(*offset + length)) ++length;
-      wanted.push_back({scalar.buffer, guard, base + *offset, static_cast<int>(std::bit_floor(length))});
+      wanted.push_back({scalar.buffer, guard, guard == kNoScalar ? 0 : first, base + *offset,
+                        static_cast<int>(std::bit_floor(length))});
       std::advance(offset, wanted.back().length);
     }
   }
   // Scattered elements would fill the registers.
-  if (wanted.size() > points_.size() / 4) return;
+  if (wanted.size() > points.size() / 4) return;
 
-  for (Point& point : points_) point.loads[load] = {};
+  for (Point* point : points) point->loads[load] = {};
   for (const Piece& piece : wanted) {
-    auto same = std::ranges::find_if(pieces_, [&](const Piece& known) {
-      return std::tie(known.buffer, known.guard, known.address, known.length) ==
-             std::tie(piece.buffer, piece.guard, piece.address, piece.length);
-    });
+    auto same = std::ranges::find(pieces_, piece);
     if (same == pieces_.end()) same = pieces_.insert(same, piece);
-    for (Point& point : points_) {
-      const std::optional<int64_t> lane = (point.indices[load] - piece.address).constant();
+    for (Point* point : points) {
+      const std::optional<int64_t> lane = (point->indices[load] - piece.address).constant();
       if (!is_active(point) || !lane || *lane < 0 || *lane >= piece.length) continue;
-      point.loads[load] = {static_cast<int>(same - pieces_.begin()), static_cast<int>(*lane)};
+      point->loads[load] = {static_cast<int>(same - pieces_.begin()), static_cast<int>(*lane)};
     }
   }
 }
@@ -153,7 +163,8 @@ void WeightPatch::fetch(const std::string& subscript) {
     std::string access = fmt::format("load_packed<{}, {}>({} + ({}))", piece.length,
                                      body.alignment(piece.buffer, piece.address), pointer, out_.text(piece.address));
     if (piece.guard != kNoScalar) {
-      access = fmt::format("get({}, 0) ? {} : Packed<{}, {}>{{}}", body.value(piece.guard).name, access,
+      const std::string guard = Body(out_, {feature_, column_ + piece.guard_column}).value(piece.guard).name;
+      access = fmt::format("get({}, 0) ? {} : Packed<{}, {}>{{}}", guard, access,
                            name_of(kernel_.buffers[piece.buffer].dtype), piece.length);
     }
     out_.line("ahead{}.of{} = {};", i, subscript, access);
@@ -221,15 +232,23 @@ std::optional<WeightPatch::Source> WeightPatch::source_of(const Pair& pair, cons
   return chosen;
 }
 
-std::optional<std::string> WeightPatch::as_field(const Pair& pair, ScalarId id, int64_t addend) const {
+// Scalar `id`, plus `addend`, less the scalar `zero`.
+std::optional<std::string> WeightPatch::as_field(const Pair& pair, ScalarId id, int64_t addend, ScalarId zero) const {
   const std::optional<Source> low = source_of(pair, pair.low, id);
   const std::optional<Source> high = low ? source_of(pair, pair.high, id) : std::nullopt;
   if (!high) return std::nullopt;
   const BitField &a = low->field, &b = high->field;
   if (a.bits != b.bits || a.flip != b.flip || a.low != b.low || !suits_fields(a.low + addend, a.bits))
     return std::nullopt;
-  return fmt::format("fields<{}, {}, {}, {}>({}, {}, {}, {})", name_of(kernel_.scalars[weight_].dtype), a.bits, a.flip,
-                     a.low + addend, low->word, a.first_bit, high->word, b.first_bit);
+  std::string less;
+  if (zero != kNoScalar) {
+    const bool stays_exact = a.bits == 8 || a.low + addend - ranges_[zero].high >= kLowestField;
+    const std::optional<std::string> halves = stays_exact ? as_halves(pair, zero) : std::nullopt;
+    if (!halves) return std::nullopt;
+    less = ", " + *halves;
+  }
+  return fmt::format("fields<{}, {}, {}, {}>({}, {}, {}, {}{})", name_of(kernel_.scalars[weight_].dtype), a.bits,
+                     a.flip, a.low + addend, low->word, a.first_bit, high->word, b.first_bit, less);
 }
 
 // A small integer as two 16-bit floats, exactly, with no conversion instruction for each weight.
@@ -248,6 +267,9 @@ std::optional<std::string> WeightPatch::as_halves(const Pair& pair, ScalarId id)
   if (is_cast(scalar) && never_wraps(scalar, ranges_)) return operand(0);
   const bool shifts = maps && (scalar.op == Op::Add || scalar.op == Op::Sub) && never_wraps(scalar, ranges_) &&
                       pair.body.lanes_of(scalar.operands[1]) == 1;
+  if (shifts && scalar.op == Op::Sub) {
+    if (auto field = as_field(pair, scalar.operands[0], 0, scalar.operands[1])) return field;
+  }
   if (shifts) {
     const auto first = operand(0);
     const auto second = first ? operand(1) : std::nullopt;

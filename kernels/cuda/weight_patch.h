@@ -31,8 +31,11 @@ class WeightPatch {
   struct Piece {
     int buffer = 0;
     ScalarId guard = kNoScalar;
+    int guard_column = 0;  // Where in the run the guard is asked.
     Index address;
     int length = 1;
+
+    bool operator==(const Piece&) const = default;
   };
   struct Location {
     int piece = -1;  // None where the load's guard is known to be false.
@@ -58,13 +61,16 @@ class WeightPatch {
   };
 
   Point point_at(int feature, int column) const;
-  std::optional<ScalarId> guard_of_patch(ScalarId load) const;
-  void merge_accesses(ScalarId load, ScalarId guard);
+  // These work on one section's share of the run, which starts at its column `first`.
+  std::vector<Point*> points_of_share(int first);
+  std::optional<ScalarId> guard_of_share(ScalarId load, int first);
+  void merge_accesses(ScalarId load, ScalarId guard, int first);
 
   std::string loaded(const Point& point, ScalarId load, const std::string& subscript) const;
   std::map<ScalarId, Body::Variable> print_shared_by_run(int feature, const std::string& subscript) const;
   std::optional<Source> source_of(const Pair& pair, const Point& point, ScalarId id) const;
-  std::optional<std::string> as_field(const Pair& pair, ScalarId id, int64_t addend = 0) const;
+  std::optional<std::string> as_field(const Pair& pair, ScalarId id, int64_t addend = 0,
+                                      ScalarId zero = kNoScalar) const;
   std::optional<std::string> as_halves(const Pair& pair, ScalarId id) const;
   void bind_lookups(const Pair& pair) const;
   void bind_conversions(const Pair& pair) const;
@@ -76,6 +82,7 @@ class WeightPatch {
   int features_;
   Index column_;
   int run_;
+  int share_;
   std::vector<bool> in_weight_;
   std::vector<Interval> ranges_;
   std::vector<Point> points_;  // By feature, then column.

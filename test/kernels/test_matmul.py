@@ -65,7 +65,31 @@ def test_a_table_may_be_made_of_parts(place):
     assert_is_one_kernel(fn, x, *tensors)
 
 
-@pytest.mark.parametrize("name", ["int4_gptq", "nf4"])
+SECTIONS = {
+    "quarters": lambda w: torch.cat([(w >> shift) & 3 for shift in (0, 2, 4, 6)], 1),
+    "shifted_halves": lambda w: ((w[:, None] >> 4 * torch.arange(2, device=w.device)[:, None]) & 15).flatten(1),
+    "thirds": lambda w: torch.cat([w & 3, (w >> 2) & 7, w >> 5], 1),
+}
+
+
+@pytest.mark.parametrize(("name", "width"), [*((name, 208) for name in SECTIONS), ("quarters", 75)])
+def test_sections_of_a_row_may_share_their_bytes(place, name, width):
+    codes = torch.randint(0, 256, (40, width), dtype=torch.uint8, device=place)
+    weight = SECTIONS[name](codes).to(BF16)
+    fn, x = lambda x, codes: F.linear(x, SECTIONS[name](codes).to(BF16)), noise(place, 3, weight.shape[1], dtype=BF16)
+    product = compiled(fn)(x, codes)
+    assert_is_product(product, x, weight)
+    torch.compiler.reset()
+    assert torch.equal(compiled(fn, dynamic=True)(x, codes), product)
+
+
+def test_halves_of_a_row_load_their_bytes_once():
+    fn, tensors, _ = layer("int4_halves", "cpu")
+    (kernel,) = cupola.explain(fn, (noise("cpu", 3, 768, dtype=BF16), *tensors), target="sm_90").kernels
+    assert len(re.findall(r"Packed<u8, \d+> of", kernel.source)) == 1
+
+
+@pytest.mark.parametrize("name", ["int4_gptq", "int4_halves", "nf4"])
 def test_weights_with_symbolic_sizes(place, name):
     fn, tensors, weight = layer(name, place, columns=320)
     x = noise(place, 3, 320, dtype=BF16)
@@ -91,7 +115,7 @@ def test_a_group_of_symbolic_size_shares_the_load_of_its_scale():
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
-@pytest.mark.parametrize("name", ["int8", "uint8_zero_point", "int4_signed_high_first"])
+@pytest.mark.parametrize("name", ["int8", "uint8_zero_point", "int4_signed_high_first", "int4_gptq"])
 def test_weights_have_eagers_bits(place, name, dtype):
     fn, tensors, weight = layer(name, place, dtype, features=32, columns=128)
     for half in torch.eye(128, device=place, dtype=dtype).chunk(2):
