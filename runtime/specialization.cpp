@@ -1,6 +1,7 @@
 #include "runtime/specialization.h"
 
 #include <c10/core/GradMode.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <fmt/ranges.h>
 
 #include "ir/error.h"
@@ -214,6 +215,8 @@ void Specialization::perform(const Invoke& action, Frame& frame) const {
     call.run(action.arguments, symbols_, frame.slots, frame.stack);
   } else {
     at::Tensor result = action.into ? take_spare(*action.into, frame) : at::Tensor();
+    // A mode, such as a counter of flops, must see the operator that was traced.
+    if (result.defined() && c10::impl::dispatch_mode_enabled()) result.reset();
     call.run(action.arguments, symbols_, frame.slots, frame.stack, std::move(result));
   }
   for (const NodeId id : action.linked->results) {

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import cupola
 from cupola._container import FORMAT_VERSION
@@ -40,6 +41,23 @@ def module_of(function):
 
 def on(device, tree):
     return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), tree)
+
+
+def test_a_dispatch_mode_sees_the_matmul_that_was_traced(path):
+    seen = []
+
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    module = module_of(lambda _, x, w: x.softmax(1).cumsum(0).flip(0).softmax(1).flip(1).cumsum(1) @ w)
+    args = torch.randn(8, 8), torch.randn(8, 8)
+    model = cupola.load(saved(module, args, path))
+    model(*args)
+    with Record():
+        model(*args)
+    assert seen == [torch.ops.aten.mm.default]
 
 
 def test_each_format_has_a_sample():
