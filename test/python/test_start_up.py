@@ -56,6 +56,7 @@ from torch._dynamo.utils import counters
 {functions}
 
 folder, device = pathlib.Path(os.environ["FOLDER"]), os.environ["DEVICE"]
+torch.set_num_threads(int(os.environ["THREADS"]))  # Dynamo guards on it.
 assert torch.compiler.load_cache_artifacts((folder / "artifacts").read_bytes())
 assert "cupola" not in sys.modules
 with open(folder / "function", "rb") as file:
@@ -83,7 +84,7 @@ def test_saved_artifacts_and_an_aot_compiled_function_spare_all_compiling(device
 
     empty = {"CUPOLA_CACHE_DIR": str(tmp_path / "cupola"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "torch")}
     code = ELSEWHERE.format(functions="\n".join(map(inspect.getsource, (program, step))))
-    report = in_new_process(code, FOLDER=str(tmp_path), DEVICE=device, **empty)
+    report = in_new_process(code, FOLDER=str(tmp_path), DEVICE=device, THREADS=str(torch.get_num_threads()), **empty)
     assert (report["ahead"], report["cached"]) == (ahead, cached)
     assert report["autograd_cache_hit"] == 1
     assert report["kernels_compiled"] == 0
