@@ -104,7 +104,7 @@ class Row {
     const std::string next = out_.fresh("next");
     out_.line("idx {} = player;", next);
     out_.line("{}", unroll);
-    const int together = std::min(schedule_.lanes, kWarp);
+    const int64_t together = std::min(schedule_.lanes, kWarp);
     out_.open("for (; {0} < {1}; {0} += {2})", next, out_.text(out_.columns() / (together * kRowVector) * together),
               schedule_.lanes);
     out_.line("const idx at = {};", next);
