@@ -59,7 +59,11 @@ as far from float64 as eager is. Of random and uninitialised results only the ty
 {counts}
 
 {exceptions}
-`make test` runs 300 of them. This runs all, and goes on where it was stopped:
+On an H200, 6,161 samples matched and two departed. One is a bfloat16 `cumsum`, whose running sum eager keeps in
+bfloat16 there and Cupola in float32. The other is an integer remainder by zero, which C++ leaves undefined: eager gave
+-1 and Cupola gives 0.
+
+`make test` runs 300 samples. This runs all, and goes on where it was stopped:
 
 ```sh
 PYTHONPATH=python:test .venv/bin/python -m opinfo.run --jobs 4    # or --device cuda
