@@ -6,14 +6,17 @@ import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch.fx import Node, Proxy
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.proxy import GraphAppendingTracer
 
 FUNCTIONAL = {"torch.nn.functional", "torch._C._nn"}
 MODULES = {"torch", "torch.functional", "_operator", *FUNCTIONAL}
+# Newer versions of Dynamo record `x.T` and its kin as these, and older ones as `getattr`.
+TRANSPOSES = torch.ops.aten.numpy_T, torch.ops.aten.mT, torch.ops.aten.matrix_H, torch.ops.aten.mH
 # Their names and modules would suggest otherwise.
-ONLY_READ = operator.or_, operator.and_, operator.not_, getattr
+ONLY_READ = operator.or_, operator.and_, operator.not_, getattr, *TRANSPOSES
 
 
 def name_of(node: Node) -> str:
