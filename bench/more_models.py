@@ -45,6 +45,29 @@ def llama_decode_16(compile: Compile) -> Step:
     return decoding(compile, llama_1b(), batch=16, filled=480, length=2048)
 
 
+class Int4Linear(nn.Module):
+    """Two weights to a byte, and a scale for each 128 of a row."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        groups = weight.unflatten(1, (-1, 128))
+        self.scale = nn.Buffer(groups.abs().amax(2, keepdim=True) / 7)
+        nibbles = ((groups / self.scale).round() + 8).to(torch.uint8).flatten(1)
+        self.packed = nn.Buffer(nibbles[:, ::2] | nibbles[:, 1::2] << 4)
+
+    def forward(self, x: Tensor) -> Tensor:
+        nibbles = torch.stack((self.packed & 15, self.packed >> 4), -1).view(*self.scale.shape[:2], -1)
+        return F.linear(x, ((nibbles.to(x.dtype) - 8) * self.scale).flatten(1))
+
+
+def llama_int4_decode(compile: Compile) -> Step:
+    model = llama_1b()
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, nn.Linear):
+            model.set_submodule(name, Int4Linear(layer.weight))
+    return decoding(compile, model, batch=1, filled=32, length=512)
+
+
 def qwen_decode(compile: Compile) -> Step:
     """Queries and keys have norms."""
     config = hf.Qwen3Config(
@@ -129,6 +152,7 @@ MODELS = {
     for f in (
         llama_train,
         llama_decode_16,
+        llama_int4_decode,
         qwen_decode,
         gemma_decode,
         olmoe_decode,
