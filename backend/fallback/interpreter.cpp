@@ -2,6 +2,7 @@
 
 #include <ATen/core/jit_type.h>
 #include <ATen/ops/convolution.h>
+#include <ATen/ops/empty_permuted.h>
 #include <ATen/ops/linear.h>
 #include <c10/core/GradMode.h>
 
@@ -56,6 +57,8 @@ class Interpreter {
 
     for (const TraceCall& traced : trace_.calls) {
       Values results = leaves_of(traced.call.on_host ? call_host(traced.call) : call_operator(traced.call));
+      if (traced.call.op == "aten::clone" && traced.results.at(0) >= 0)
+        lay_out_as_traced(results[0], traced.results[0]);
       for (size_t k = 0; k < traced.results.size(); ++k) {
         if (traced.results[k] >= 0) define(traced.results[k], std::move(results.at(k)));
       }
@@ -72,6 +75,16 @@ class Interpreter {
       if (!bind_symbol(binding, value, symbols_)) fail("value {} is not what was traced, but {}", id, value.tagKind());
     }
     values_[id] = std::move(value);
+  }
+
+  // Such a copy is how a saved tensor gets eager's layout back, which some of the library's kernels take on trust.
+  void lay_out_as_traced(c10::IValue& copy, int id) const {
+    const at::Tensor tensor = copy.toTensor();
+    if (tensor.layout() != at::kStrided || !why_not_plain(tensor, has_dual_level()).empty()) return;
+    const Axes order = stride_order(trace_.values[id].type.strides, symbols_);
+    const std::vector<int64_t> axes(order.begin(), order.end());
+    if (!tensor.permute(axes).is_contiguous())
+      copy = at::empty_permuted(tensor.sizes(), axes, tensor.options()).copy_(tensor);
   }
 
   c10::IValue boxed(const Argument& argument, const c10::Type& type) const {
