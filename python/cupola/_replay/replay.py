@@ -26,9 +26,9 @@ from cupola._torch_compat import below_autograd, foreach_copy, has_static_addres
 MOST_LAYOUTS = 8
 MOST_RECORDINGS = 64  # Ever made for one layout. A compiled block needs one for each layer that it serves.
 MOST_TWINS = 4  # For the same addresses, while the results of the others are still held.
-# A replay saves the GPU about a microsecond for each launch, in which it could copy this much. Tensors that are far
-# larger also keep it busier than the host.
-MOST_COPIED_BYTES_PER_LAUNCH = 2 << 20
+# A launch takes the host at least four microseconds, in which a GPU could copy this much. Tensors that are larger also
+# keep the GPU busier than the host, so a replay would save nothing.
+MOST_COPIED_BYTES_PER_LAUNCH = 8 << 20
 
 # Makes one result, from a call's inputs and its copies of the recording's memory.
 Maker = Callable[[list[Any], dict[int, Tensor]], Any]

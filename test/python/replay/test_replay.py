@@ -87,9 +87,9 @@ def test_results_outlive_later_calls(device, replays):
     assert [len(recording.moving) for recording in set(replays)] == [1]
 
 
-@pytest.mark.parametrize("program", [lambda x: x[:8, None] * x[:200_000], lambda x: x.sum()], ids=["out", "in"])
+@pytest.mark.parametrize("program", [lambda x: x[:8, None] * x[:600_000], lambda x: x.sum()], ids=["out", "in"])
 def test_a_graph_is_not_replayed_if_its_copies_would_cost_more_than_that_saves(program, device, replays, log):
-    run, batches = replayed(program), [torch.ones(2_000_000, device=device) * k for k in range(3)]
+    run, batches = replayed(program), [torch.ones(8_000_000, device=device) * k for k in range(3)]
     torch.testing.assert_close([run(x) for x in batches], [program(x) for x in batches])
     assert replays == []
     assert sum("a replay would copy" in message for message in log) == 1
