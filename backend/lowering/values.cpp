@@ -41,6 +41,26 @@ ValueMap::Entry& ValueMap::entry(int id) {
   return found;
 }
 
+Value ValueMap::stored(Value x) {
+  Value& copy = copies_[x.id()];
+  if (!copy)
+    copy = builder_.materialize(x, {ValueKind::Tensor, x.dtype(), x.place(), x.sizes(), contiguous_strides(x.sizes())});
+  return copy;
+}
+
+std::pair<Value, Value> ValueMap::sorted(Value list) {
+  std::pair<Value, Value>& results = sorts_[list.id()];
+  if (results.first) return results;
+  const Value keys = stored(list);
+  const Value call =
+      builder_.call({.op = "aten::sort.stable", .arguments = {{Reference{keys.id()}}, {true}, {Index(0)}, {false}}});
+  Type type = keys.node().type;
+  results.first = builder_.result(call, 0, type);
+  type.dtype = DType::I64;
+  results.second = builder_.result(call, 1, type);
+  return results;
+}
+
 void ValueMap::set_in_memory(int id, Value memory) {
   entries_.at(id) = {.base = id, .in_memory = true, .value = memory, .tensor = memory};
 }

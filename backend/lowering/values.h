@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -25,6 +26,10 @@ class ValueMap {
   Argument with_tensors(Argument argument);
   // The seed of all random numbers on a device.
   Value seed(Place place);
+  // A contiguous copy, which all who ask for that value share.
+  Value stored(Value x);
+  // The library's stable sort of a list, and the positions that it took, shared likewise.
+  std::pair<Value, Value> sorted(Value list);
 
   void set_in_memory(int id, Value memory);
   // `make_tensor` replaces the usual way to a tensor, which is to store the value with its traced strides.
@@ -73,6 +78,8 @@ class ValueMap {
   std::vector<int> readers_;
   std::vector<int> computed_;  // Since the last store_all().
   std::vector<Value> seeds_;
+  std::map<NodeId, Value> copies_;
+  std::map<NodeId, std::pair<Value, Value>> sorts_;
   Dependents dependents_;
 };
 

@@ -128,7 +128,7 @@ class Fusion {
 
   // The mask has the dtype in which eager adds it.
   void add_to_mask(const ScoreStep& step) {
-    const Tensor operand = with_four_axes(*r_.argument(*step.call, step.operand));
+    const Tensor operand = with_four_axes(*r_.argument(*step.call, step.operand), *r_.result(*step.call));
     const DType dtype = r_.result(*step.call)->dtype();
     if (step.kind == Kind::Add) {
       const Tensor term = r_.cast(operand, dtype);
@@ -140,10 +140,14 @@ class Fusion {
     filled_ = filled_ ? r_.pointwise("aten::bitwise_or.Tensor", {*filled_, operand}, DType::Bool) : operand;
   }
 
-  Tensor with_four_axes(Tensor x) {
+  Tensor with_four_axes(Tensor x, Tensor scores) {
     Shape sizes = x.sizes();
-    sizes.insert(sizes.begin(), 4 - x.rank(), 1);
-    return r_.reshape(x, sizes);
+    sizes.insert(sizes.begin(), 5 - x.rank(), 1);
+    if (scores.rank() == 5 && !(sizes[0] * sizes[1] == 1)) {
+      std::copy_n(scores.sizes().begin(), 2, sizes.begin());
+      x = r_.view(broadcast(x, sizes).value());
+    }
+    return r_.reshape(x, {sizes[0] * sizes[1], sizes[2], sizes[3], sizes[4]});
   }
 
   Tensor scalar(double value, DType dtype) {

@@ -50,13 +50,17 @@ TiledAttention for_few_rows(const AttentionKernel& kernel, int64_t rows) {
 
 // Under batch_invariant these serve any number of rows, so the keys of a tile follow from nothing but the widths.
 TiledAttention for_many_rows(const AttentionKernel& kernel, int64_t rows, const Target& target) {
+  const bool has_warp_groups = target.has_warp_groups && is_half(kernel.dtype());
   // Narrow heads spend most of their time in the softmax, which more and smaller blocks hide better.
   const bool is_small = widest(kernel) <= kNarrow || rows <= kRowsInWarpGroup;
-  // A backward pass has a multiprocessor to itself, and so room for a further stage.
+  // Two blocks take turns on the tensor cores, where the warp groups of one would want them at the same time.
+  if (kernel.backward && !kernel.is_by_keys() && !is_small && widest(kernel) <= 2 * kNarrow && has_warp_groups)
+    return {.rows = kRowsInWarpGroup, .streamed = 64, .stages = 2, .by_warp_groups = true};
+  // Any other backward pass has a multiprocessor to itself, and so room for a further stage.
   return {.rows = is_small ? kRowsInWarpGroup : 2 * kRowsInWarpGroup,
           .streamed = 64,
           .stages = is_small || kernel.backward ? 3 : 2,
-          .by_warp_groups = target.has_warp_groups && is_half(kernel.dtype())};
+          .by_warp_groups = has_warp_groups};
 }
 
 void fit_shared_memory(TiledAttention& schedule, const AttentionKernel& kernel, const Target& target) {

@@ -1,8 +1,7 @@
 #include "backend/lowering/attention/masks.h"
 
-#include <map>
-
 #include "backend/lowering/formulas.h"
+#include "backend/lowering/variation.h"
 
 namespace cupola::lowering {
 namespace {
@@ -17,49 +16,6 @@ constexpr int kDeepestTerm = 12;
 constexpr int kHeads = 1;
 constexpr int kQueries = 2;
 constexpr int kKeys = 3;
-
-using AxisSet = uint64_t;
-
-AxisSet axes_in(const Index& index) {
-  AxisSet axes = 0;
-  for_each_atom(index, [&](const Atom& atom) { axes |= atom.is_variable(Role::Axis) ? AxisSet{1} << atom.id : 0; });
-  return axes;
-}
-
-// Finds the axes along which values may vary.
-class Variation {
- public:
-  explicit Variation(const Graph& graph) : graph_(graph) {}
-
-  AxisSet of(NodeId id, int depth = kDeepest) {
-    if (const auto found = known_.find(id); found != known_.end()) return found->second;
-    const Node& node = graph_[id];
-    AxisSet axes = 0;
-    if (const auto* iota = node.get<node::Iota>()) {
-      axes = axes_in(iota->index);
-    } else if (depth > 0 && node.is<node::Map, node::Require, node::Reindex>()) {
-      for (const NodeId operand : std::span(node.operands).subspan(node.is<node::Reindex>() ? 1 : 0))
-        axes |= of(operand, depth - 1);
-      if (const auto* reindex = node.get<node::Reindex>()) {
-        const AxisSet inner = of(node.operands[0], depth - 1);
-        for (size_t axis = 0; axis < reindex->coordinates.size(); ++axis)
-          axes |= (inner >> axis & 1) != 0 ? axes_in(reindex->coordinates[axis]) : 0;
-      }
-    } else {
-      for (int axis = 0; axis < node.type.rank(); ++axis) {
-        const bool repeats = node.type.sizes[axis] == 1 || (node.in_memory() && node.type.strides[axis] == 0);
-        axes |= repeats ? 0 : AxisSet{1} << axis;
-      }
-    }
-    return known_[id] = axes;
-  }
-
- private:
-  static constexpr int kDeepest = 64;
-
-  const Graph& graph_;
-  std::map<NodeId, AxisSet> known_;
-};
 
 Value both(Value a, Value b) { return a && b ? a & b : a ? a : b; }
 
@@ -78,8 +34,7 @@ MaskParts hidden_unless(Value condition, double fill, MaskParts parts) {
 // A term that differs among heads is taken for a bias: looking through it would cost as much as the attention.
 MaskParts parts_by_value(Value x, AxisSet heads) {
   if (constant_in(x) == 0) return {};
-  if (constant_in(x) > kClear || (Variation(x.builder().graph()).of(x.id()) & heads) != 0)
-    return {.bias = x, .is_moderate = false};
+  if (constant_in(x) > kClear || (varying_axes(x) & heads) != 0) return {.bias = x, .is_moderate = false};
   const Value wide = widen(x);
   return {.plain = equal(wide, 0),
           .kept = ~(wide <= kHidden),
@@ -173,7 +128,7 @@ BlockTable table_of(const MaskParts& parts, const Shape& sizes, int block_querie
   if (parts.is_finite && (!parts.bias || constant_in(parts.bias) > kClear))
     counts = counts + counted(parts.clear, kClearKey);
   counts = expand(counts, sizes);
-  const AxisSet varying = Variation(builder.graph()).of(counts.id());
+  const AxisSet varying = varying_axes(counts);
   for (int axis = 0; axis <= kKeys; ++axis) {
     if ((varying >> axis & 1) == 0) counts = builder.slice(counts, axis, 0, 1);
   }

@@ -110,7 +110,12 @@ std::optional<Shape> leading_sizes(const Uses& uses, const std::vector<ScoreStep
   std::optional<Shape> sizes;
   for (const ScoreStep& step : steps) {
     if (!step.masks()) continue;
-    const Shape& own = uses.result(*step.call)->sizes();
+    Shape own = uses.result(*step.call)->sizes();
+    // Attention in windows takes the batch apart for a mask that goes by the window.
+    if (own.size() == 5) {
+      own[1] = own[0] * own[1];
+      own.erase(own.begin());
+    }
     if (sizes && *sizes != own) return std::nullopt;
     sizes = own;
   }

@@ -19,7 +19,9 @@ struct ScoreStep {
 
   Kind kind;
   const TraceCall* call;
-  int operand;  // A position among the call's arguments. A tensor there broadcasts to [batch, heads, queries, keys].
+  // A position among the call's arguments. A tensor there broadcasts to [batch, heads, queries, keys], or to the call's
+  // five axes, of which the first two make up the batch.
+  int operand;
   double fill = 0;
 
   bool masks() const { return kind == Kind::Add || kind == Kind::Fill; }

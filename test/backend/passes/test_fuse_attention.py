@@ -48,8 +48,15 @@ def with_merged_heads(q, k, v, bias):
     return torch.bmm(scores.flatten(0, 1).softmax(-1), v.flatten(0, 1))
 
 
+def in_windows(q, k, v, bias):
+    q, k, v = (torch.cat([x, -x, x * x]) for x in (q, k, v))
+    of_windows = torch.stack([bias.T, bias * 2])
+    scores = (q @ k.mT + bias).view(3, 2, 3, 6, 6) + of_windows[None, :, None]
+    return scores.view(6, 3, 6, 6).softmax(-1) @ v
+
+
 @every_front_end
-@pytest.mark.parametrize("program", [causal, updates_its_scores, by_einsum, with_merged_heads])
+@pytest.mark.parametrize("program", [causal, updates_its_scores, by_einsum, with_merged_heads, in_windows])
 def test_attention_is_fused(front_end, program, device):
     assert fuses(front_end, program, operands(device))
 

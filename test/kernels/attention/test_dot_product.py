@@ -196,6 +196,26 @@ def test_the_librarys_backward_pass_follows_our_forward_pass(where, backend, mon
         assert (mine - other).norm() < torch.finfo(mine.dtype).eps * other.norm()
 
 
+@pytest.mark.parametrize("where", [90, GPU])
+@pytest.mark.parametrize(("batch", "stored"), [(3, 0), (4, 1)])
+def test_a_bias_that_a_batch_looks_up_is_stored_once(batch, stored, where):
+    def mask_of(table, lengths):
+        places = torch.arange(72, device=table.device)
+        bias = table[(places[:, None] - places).clamp(-8, 7) + 8].permute(2, 0, 1)
+        return bias + torch.where(places < lengths[:, None, None, None], 0, -torch.inf).to(bias.dtype)
+
+    def program(q, k, v, table, lengths):
+        mask = mask_of(table, lengths)
+        return attend(q, k, v, mask), attend(k, q, v, mask)
+
+    with placed(where) as device:
+        q, k, v = Sizes(batch, 3, 1, 72, 72, 32).operands(device)
+        more = torch.randn(16, 3, device=device).to(q.dtype), torch.tensor([72, 5, 64, 70][:batch], device=device)
+        assert_near(compiled(program)(q, k, v, *more)[0], exact(q, k, v, mask_of(*more)))
+        written = [tensor for kernel in cupola.explain(program, (q, k, v, *more)).kernels for tensor in kernel.writes]
+    assert [tensor for tensor in written if "72, 72" in tensor] == ["bf16[1, 3, 72, 72]"] * stored
+
+
 def test_layers_share_their_table_and_store_no_mask():
     def program(q, k, v, lengths):
         mask = filled(q, k, lengths)

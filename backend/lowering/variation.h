@@ -1,0 +1,14 @@
+#pragma once
+
+#include "ir/graph/builder.h"
+
+namespace cupola::lowering {
+
+// Bit k stands for axis k.
+using AxisSet = uint64_t;
+
+AxisSet axes_in(const Index& index);
+// Those along which the value is not known to repeat.
+AxisSet varying_axes(Value x);
+
+}  // namespace cupola::lowering
