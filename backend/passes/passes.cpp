@@ -19,7 +19,7 @@ bool tunes_fully(const Options& options) {
   return options.mode == Mode::MaxAutotune || options.mode == Mode::MaxAutotuneNoCudaGraphs;
 }
 
-constexpr std::array<NamedPass, 10> kPasses = {{
+constexpr std::array<NamedPass, 11> kPasses = {{
     {"fuse_attention", passes::fuse_attention, [](const Options& o) { return o.fuse_attention.value_or(true); }},
     {"share_heads", passes::share_heads},
     // Where a bias is rounded would depend on who else reads the sum, as a backward pass does.
@@ -27,6 +27,7 @@ constexpr std::array<NamedPass, 10> kPasses = {{
      [](const Options& o) { return o.move_bias.value_or(tunes_fully(o)) && !o.batch_invariant; }},
     {"narrow_sorts", passes::narrow_sorts},
     {"choose_layouts", passes::choose_layouts},
+    {"fold_windows", passes::fold_windows},
     {"split_convolutions", passes::split_convolutions},
     // Padding depends on the number of rows, and a matmul's order of summation on its sizes.
     {"pad_matmuls", passes::pad_matmuls, [](const Options& o) { return !o.batch_invariant; }},

@@ -34,6 +34,7 @@ Trace share_heads(Trace trace, const PassContext& context);
 Trace move_biases(Trace trace, const PassContext& context);
 Trace narrow_sorts(Trace trace, const PassContext& context);
 Trace choose_layouts(Trace trace, const PassContext& context);
+Trace fold_windows(Trace trace, const PassContext& context);
 Trace split_convolutions(Trace trace, const PassContext& context);
 Trace pad_matmuls(Trace trace, const PassContext& context);
 Trace chunk_logits(Trace trace, const PassContext& context);
