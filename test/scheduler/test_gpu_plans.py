@@ -32,14 +32,14 @@ def test_kernels_that_feed_each_other_are_not_batched():
             x = (x @ w).relu()
         return x
 
-    assert kinds(chain, torch.randn(8, 8), torch.randn(8, 8)) == ["pointwise"] * 6
+    assert kinds(chain, torch.randn(8, 1024), torch.randn(1024, 1024)) == ["pointwise"] * 6
 
 
 def test_large_temporaries_are_not_kept_alive_for_a_batch():
     def branches(x, weights):
         return [(x @ w).relu() @ w.t() for w in weights]
 
-    assert "multi-tensor" not in kinds(branches, torch.randn(512, 8), [torch.randn(8, 64 + k) for k in range(6)])
+    assert "multi-tensor" not in kinds(branches, torch.randn(512, 520), [torch.randn(520, 520 + k) for k in range(6)])
 
 
 def test_results_that_nothing_reads_are_not_made_early():
@@ -48,8 +48,8 @@ def test_results_that_nothing_reads_are_not_made_early():
             x = torch.addmm(bias.float(), x, weight)
         return x, [each * 2 for each in large]
 
-    weights, biases = list(torch.randn(4, 8, 8)), list(torch.randn(4, 8).half())
-    args = torch.randn(8, 8), weights, biases, [torch.randn(40_000) for _ in range(4)]
+    weights, biases = list(torch.randn(4, 520, 520)), list(torch.randn(4, 520).half())
+    args = torch.randn(8, 520), weights, biases, [torch.randn(40_000) for _ in range(4)]
     steps = cupola.explain(program, args, target="sm_90").steps
     assert [step.kind for step in steps] == ["multi-tensor", *["library"] * 4, "multi-tensor"]
 

@@ -16,6 +16,11 @@ constexpr int64_t kMostColumnsAsTokens = 8;
 constexpr int64_t kMostFewTokensInGroup = 16;  // On average.
 // Smaller matrices in a batch leave most of a block idle, and the library has kernels for them.
 constexpr int64_t kFewestWeightsInBatch = 1 << 16;
+// A small product in fp32, counted in whole tiles and stages.
+constexpr int64_t kSmallEdge = 16;
+constexpr int64_t kSmallStage = 128;
+constexpr int64_t kDeepestSmall = 512;
+constexpr int64_t kMostSmallProducts = 1 << 24;
 
 // The reason why these tokens go to the library, or nothing.
 std::string too_many(const Site& s, const Index& tokens, int64_t most) {
@@ -57,11 +62,23 @@ bool has_tensor_core_kernels(const Site& s) {
   return s.options().target_at(s.place()).architecture >= 80 && is_half(s.dtype());
 }
 
-void decline_unless_ours_can(const Site& s, const Index& depth) {
-  if (!s.options().batch_invariant && s.options().matmuls != KernelChoice::Ours) {
+// The library takes up to three launches for these, and each lasts longer than all their arithmetic.
+bool is_small_in_fp32(const Site& s, const Shape& first, const Index& columns) {
+  if (s.dtype() != DType::F32 || !s.runs_gpu_kernels() || s.options().target_at(s.place()).architecture < 80)
+    return false;
+  const Index tiles = first[0] * ceil_div(first[1], kSmallEdge) * ceil_div(columns, kSmallEdge);
+  return is_at_most(s, first[2], kDeepestSmall) &&
+         is_at_most(s, tiles * max(first[2], kSmallStage), kMostSmallProducts / (kSmallEdge * kSmallEdge));
+}
+
+bool is_always_ours(const Site& s) { return s.options().batch_invariant || s.options().matmuls == KernelChoice::Ours; }
+
+void decline_unless_ours_can(const Site& s, const Index& depth, bool is_small = false) {
+  if (!is_always_ours(s) && !is_small) {
     decline_if(!s.runs_gpu_kernels(), "On the CPU, a dense matmul is Cupola's only under batch_invariant.");
     decline_if(!has_tensor_core_kernels(s),
-               "In float32 and before sm_80, a dense matmul is Cupola's only under batch_invariant.");
+               "In float32 and before sm_80, a dense matmul is Cupola's only under batch_invariant, or from sm_80 on "
+               "if it is small.");
   }
   decline_if(widened(s.dtype()) != DType::F32, "Cupola's dense matmul sums only in float32.");
   decline_if(s.options().matmuls == KernelChoice::Library, "It was asked for, by CUPOLA_MATMUL.");
@@ -89,7 +106,9 @@ TokenCount count_of_few(const Site& s, const Index& tokens) {
 }
 
 DenseChoice choose_dense(const Site& s, const Shape& first, const Index& columns) {
-  decline_unless_ours_can(s, first[2]);
+  const bool is_small = !is_always_ours(s) && is_small_in_fp32(s, first, columns);
+  decline_unless_ours_can(s, first[2], is_small);
+  if (is_small) return {.sums_exactly = true};
   const auto are_few = [](const Index& lines) { return is_nonnegative(kMostColumnsAsTokens - lines); };
   // The CPU's vectors run along the features, and it sums in the same order either way round.
   if (!s.runs_gpu_kernels()) return {.weight_is_first = are_few(columns) && !are_few(first[1])};

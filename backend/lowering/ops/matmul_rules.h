@@ -16,6 +16,7 @@ struct DenseChoice {
   bool computes_tokens = false;  // On their way in.
   bool weight_is_first = false;
   bool offers_library = false;
+  bool sums_exactly = false;  // Even where TF32 is allowed.
 };
 
 // These decline where the library must do it. `first` is [batches, rows, depth].

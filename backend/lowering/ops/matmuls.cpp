@@ -51,7 +51,7 @@ class Product {
   void scale_by(Value scale) { matmul_.scales.push_back(add_operand(fitted(scale))); }
   void add(Value addend) { matmul_.addend = add_operand(fitted(addend)); }
   void group_by(Value ends) { matmul_.group_ends = add_operand(ends); }
-  void sum_roughly() { matmul_.sums_roughly = true; }
+  void sum_roughly(bool roughly) { matmul_.sums_roughly = roughly; }
 
   // Offers the call itself, for the case that the kernel finds nothing to fuse.
   void offer_library(std::string op) {
@@ -104,6 +104,7 @@ Product dense_product(const Site& s, int i, const std::string& op) {
   };
   const Value first = operand(0);
   Product product(s, {first, operand(1)}, choice.tokens_are, choice.weight_is_first);
+  if (choice.sums_exactly) product.sum_roughly(false);
   if (choice.offers_library) product.offer_library(op);
   return product;
 }
@@ -198,7 +199,7 @@ Value multiply_scaled(const Site& s) {
     product.scale_by(cupola::product(s.traced(scale).sizes) == 1 ? reshape(s.tensor(scale), {}) : s.tensor(scale));
   }
   if (s.has(4)) product.add(reshape(s.as(4, DType::F32), {sizes[1]}));
-  if (s.flag(7)) product.sum_roughly();
+  if (s.flag(7)) product.sum_roughly(true);
   if (choice.offers_library) product.offer_library("aten::_scaled_mm");
   return std::move(product).finish();
 }

@@ -147,3 +147,15 @@ def test_kernels_compile_without_spills(sm, tokens, as_tf32, request):
     assert ("TF32" in kernel.schedule) == as_tf32
     log = nvrtc_log(kernel.source, sm)
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
+
+
+@pytest.mark.parametrize(
+    ("sizes", "is_ours"),
+    [((8, 64, 64), True), ((256, 256, 256), True), ((1, 1024, 64), False), ((512, 256, 256), False)],
+)
+def test_a_small_product_in_float32_is_ours_and_exact_by_default(sizes, is_ours, tf32):
+    tokens, depth, features = sizes
+    args = torch.randn(tokens, depth), torch.randn(features, depth)
+    report = cupola.explain(lambda x, w: F.linear(x, w).relu(), args, target="sm_90")
+    assert report.library_calls == ([] if is_ours else ["aten::mm"])
+    assert ("in fp32" in report.kernels[0].schedule) == is_ours

@@ -20,7 +20,7 @@ def inputs(rows=8):
 def test_cuda_kernels_for_cpu_tensors():
     before = cupola.stats()["kernels_compiled"]
     with torch.no_grad():
-        report = cupola.explain(layer, inputs(), target="sm_90")
+        report = cupola.explain(layer, inputs(), target="sm_75")
     (kernel,) = report.kernels
     assert kernel.kind == "persistent"
     assert "__global__" in kernel.source
