@@ -20,8 +20,8 @@ namespace cupola {
 //   And ... Not Bitwise on integers, logical on Bool.
 //   Shift...    A count outside [0, bits) gives an unspecified result.
 //   Round       To nearest, ties to even.
-//   Fast...     F32 only, and as cheap as the hardware makes them. Relative error: 2^-21 for FastExp2, whose results
-//               below 2^-126 may be zero; 2^-22 for FastReciprocal; 2^-10.9 for FastTanh.
+//   Fast...     F32 only, and as cheap as the hardware makes them. Relative error: 2^-21 for FastExp2, 2^-22 for
+//               FastReciprocal, 2^-10.9 for FastTanh. The first two may take what is below 2^-126 for zero.
 // clang-format off
 #define CUPOLA_OPS(X)                                                                                                 \
   X(Cast, "cast", 1, 1) X(Bitcast, "bitcast", 1, 0) X(Where, "where", 3, 1)                                           \

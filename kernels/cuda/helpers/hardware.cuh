@@ -241,7 +241,7 @@ INLINE f64 inverse_root(f64 x) { return rsqrt(x); }
 INLINE f32 rough_exp2(f32 x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 
 //: rough_reciprocal
-INLINE f32 rough_reciprocal(f32 x) { asm("rcp.approx.f32 %0, %0;" : "+f"(x)); return x; }
+INLINE f32 rough_reciprocal(f32 x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 
 //: rough_tanh
 INLINE f32 rough_tanh(f32 x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)); return x; }
