@@ -78,7 +78,8 @@ def qwen_decode(compile: Compile) -> Step:
 
 def gemma_decode(compile: Compile) -> Step:
     """A layer has four norms, and its attention is written out with a soft cap."""
-    config = hf.Gemma2Config(num_hidden_layers=12, attn_implementation="eager")
+    # A sliding layer counts its tokens in a Python int, for which static sizes would recompile every step.
+    config = hf.Gemma2Config(num_hidden_layers=12, layer_types=["full_attention"] * 12, attn_implementation="eager")
     return decoding(compile, frozen(hf.Gemma2ForCausalLM(config)), batch=1, filled=32, length=512)
 
 
