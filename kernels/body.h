@@ -22,6 +22,7 @@ struct Points {
   // CUDA: how many threads of a warp have neighbouring vectors of one row, and C++ for whether all of those are full.
   int threads = 1;
   std::string all_full;
+  std::string run;  // CUDA: the AtomicRun that takes the vector atomics, if there is one.
 };
 
 // Prints a kernel's scalars and stores at some points, for any device. Every value is a Vec<T, lanes>, or a Vec<T, 1>

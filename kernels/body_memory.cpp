@@ -169,6 +169,8 @@ void Body::print_atomics(const Store& store, const Index& address) {
   const bool is_whole = points_.lanes == 4 && points_.count.empty() && !varies(first);
   if (adds_floats && is_whole && out_.target().has_vector_atomics() && alignment(store.buffer, first) == kAlignment) {
     const std::string condition = guarded(active(store.guard, 1));
+    if (!points_.run.empty())
+      return out_.line("{}{}.take({}, {});", condition, points_.run, out_.text(first), vector(store.value));
     return out_.line("{}accumulate_four({} + ({}), {}.cell);", condition, pointer, out_.text(first),
                      vector(store.value));
   }

@@ -28,7 +28,8 @@ void bind_products(Writer& out, Body& body, const MatmulKernel& kernel, const st
   }
 }
 
-std::vector<ScalarId> loads_that_need_not_wait(const KernelBody& kernel, std::vector<ScalarId> roots) {
+std::vector<ScalarId> loads_that_need_not_wait(const KernelBody& kernel, std::vector<ScalarId> roots,
+                                               const std::vector<ScalarId>& known) {
   const auto is_awaited = [&](ScalarId id) {
     return kernel.scalars[id].kind == ScalarKind::Product || kernel.scalars[id].kind == ScalarKind::Reduce;
   };
@@ -38,7 +39,7 @@ std::vector<ScalarId> loads_that_need_not_wait(const KernelBody& kernel, std::ve
         is_awaited(id) || kernel.scalars[id].kind == ScalarKind::Sum ||
         std::ranges::any_of(inputs_of(kernel.scalars[id]), [&](ScalarId input) -> bool { return waits[input]; });
   }
-  std::set<ScalarId> seen;
+  std::set<ScalarId> seen(known.begin(), known.end());
   std::vector<ScalarId> loads;
   while (!roots.empty()) {
     const ScalarId id = roots.back();

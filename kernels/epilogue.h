@@ -17,7 +17,9 @@ void bind_products(Writer& out, Body& body, const MatmulKernel& kernel, const st
 std::string results_of_sums(Writer& out, const Product& product, const Points& points, const std::string& sums,
                             const Body* outer = nullptr);
 
-// The loads that these scalars need, and that can be issued before the products or a norm's sums are there.
-std::vector<ScalarId> loads_that_need_not_wait(const KernelBody& kernel, std::vector<ScalarId> roots);
+// The loads that these scalars need, and that can be issued before the products or a norm's sums are there. The
+// `known` scalars need none.
+std::vector<ScalarId> loads_that_need_not_wait(const KernelBody& kernel, std::vector<ScalarId> roots,
+                                               const std::vector<ScalarId>& known = {});
 
 }  // namespace cupola

@@ -55,6 +55,11 @@ class Describer {
     return {"pointwise", blocks(s.threads, 1, 1, s.vector, s.steps), kPointwise};
   }
 
+  ScheduleDescription operator()(const cuda::ScatteredRows& s) const {
+    return {"pointwise", blocks(s.threads, 1, 1, s.vector, s.steps),
+            "Neighbouring rows that go to one place are added up before their atomics."};
+  }
+
   ScheduleDescription operator()(const cuda::MultiTensor& s) const {
     return {"multi-tensor", blocks(s.threads, 1, 1, s.vector, s.steps),
             "Many sets of tensors get the same work, so they share a launch."};
@@ -76,7 +81,7 @@ class Describer {
     const char* holder = s.cluster > 1 ? "a cluster" : s.lanes > kWarp ? "a block" : "a warp";
     return {"persistent",
             blocks(s.threads, s.cluster, s.lanes, kRowVector, s.steps) + fetching(s.rows_ahead) +
-                resident(s.resident_blocks),
+                resident(s.resident_blocks) + (s.staged ? ", through shared memory" : ""),
             has(loop(), ScalarKind::Reduce)
                 ? fmt::format("A row fits the registers of {}, so it is read only once.", holder)
                 : kValuesOfRows};
@@ -125,7 +130,9 @@ class Describer {
   }
 
   ScheduleDescription operator()(const cuda::TiledMatmul& s) const {
-    return {"matmul", tiles(s, also(s.cluster, 2, "clusters of {} blocks") + also(s.rounds, 2, "{} rounds")),
+    return {"matmul",
+            tiles(s, also(s.cluster, 2, "clusters of {} blocks") + also(s.rounds, 2, "{} rounds") +
+                         also(s.sides, 2, "{} tiles being finished") + (s.keeps_weights ? ", weights kept" : "")),
             reason_for_matmul()};
   }
 

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <bit>
 
+#include "backend/lowering/assumptions.h"
+#include "backend/lowering/variation.h"
+
 namespace cupola::lowering {
 namespace {
 
@@ -11,6 +14,45 @@ constexpr int64_t kFewPlaces = 8;
 constexpr int64_t kShortRow = 1024;
 // Segments are counted in I32.
 constexpr int64_t kMostSegments = int64_t{1} << 30;
+// On an H200, sorting an entry takes as long as the atomics of so many elements, and starting to sort as so many.
+constexpr int64_t kElementsInSortOfEntry = 96;
+constexpr int64_t kElementsInSort = 256 << 10;  // For each multiprocessor.
+constexpr int64_t kFewestRowsToPlace = 4;
+
+// Many wide rows that meet in few places, as a graph's messages do. Neighbours with one place share an atomic.
+bool pays_to_sort(const Site& s, Value base, const Selection& to) {
+  if (!s.runs_gpu_kernels()) return false;
+  const Target target = s.options().target_at(s.place());
+  if (!target.has_vector_atomics()) return false;
+  if (widened(base.dtype()) != DType::F32 || base.rank() < 2 || to.indices.size() != 1) return false;
+  std::vector<Index> by_rows = axis_variables(to.sizes);
+  by_rows.at(0) = indirect(0, base.size(0));
+  if (to.coordinates != by_rows || varying_axes(expand(to.indices[0], to.sizes)) != 1) return false;
+  const int64_t width = product(Shape(to.sizes.begin() + 1, to.sizes.end())).constant().value_or(0);
+  if (width % 4 != 0 || !is_known_at_entry(s.builder().graph(), to.sizes[0] + base.size(0))) return false;
+  const int64_t entries = value_of(s, to.sizes[0]);
+  return entries * (width - kElementsInSortOfEntry) >= kElementsInSort * target.multiprocessors &&
+         entries >= kFewestRowsToPlace * value_of(s, base.size(0)) && is_at_most(s, base.size(0), INT32_MAX);
+}
+
+Value accumulate_sorted(const Site& s, Value base, const Selection& to, Value source, Value mask) {
+  Builder& builder = s.builder();
+  std::vector<Index> at(to.sizes.size(), 0);
+  at[0] = axis_variables({to.sizes[0]})[0];
+  const Value places = builder.reindex(expand(to.indices[0], to.sizes), {to.sizes[0]}, at).to(DType::I64);
+  // A radix sort takes a pass for each byte.
+  const bool is_short = is_nonnegative(UINT16_MAX - base.size(0));
+  const int64_t lowest = is_short ? INT16_MIN : 0;
+  const auto [keys, order] = s.values().sorted((places + lowest).to(is_short ? DType::I16 : DType::I32));
+  at = axis_variables(to.sizes);
+  at[0] = indirect(0, to.sizes[0]);
+  const auto in_order = [&, positions = over_features(order, to.sizes)](Value x) {
+    return builder.reindex(expand(x, to.sizes), to.sizes, at, {positions});
+  };
+  return builder.scatter(base, in_order(source), to.coordinates,
+                         {over_features(keys.to(DType::I64) - lowest, to.sizes)}, Update::Add,
+                         mask ? in_order(mask) : mask);
+}
 
 }  // namespace
 
@@ -82,6 +124,7 @@ Value sorted_add(Value base, const std::vector<Value>& indices, Value source) {
 Value accumulate(const Site& s, Value base, const Selection& to, Value source, Value mask) {
   decline_if(needs_sorting(s));
   const DType dtype = is_float(base.dtype()) || size_of(base.dtype()) >= 4 ? widened(base.dtype()) : DType::I32;
+  if (pays_to_sort(s, base, to)) return accumulate_sorted(s, base.to(dtype), to, source.to(dtype), mask);
   return s.builder().scatter(base.to(dtype), expand(source.to(dtype), to.sizes), to.coordinates, to.indices,
                              Update::Add, mask);
 }

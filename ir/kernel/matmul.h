@@ -56,4 +56,7 @@ struct MatmulKernel : KernelBody {
   std::vector<ScalarId> products_read_by(const std::vector<int>& positions) const;
 };
 
+// Marks the scalars of the epilogue that have to be computed for each token.
+std::vector<bool> varies_with_token(const MatmulKernel& kernel);
+
 }  // namespace cupola

@@ -17,9 +17,10 @@ std::string portable_helpers(std::string_view user) {
                                   "cuda/helpers/memory.cuh",     "cuda/helpers/casts.cuh",
                                   "cuda/helpers/arithmetic.cuh", "accumulators.h",
                                   "cuda/loops/folds.cuh",        "cuda/loops/sorts.cuh",
-                                  "cuda/loops/atomics.cuh",      "cuda/matmul/groups.cuh",
-                                  "cuda/matmul/tiled.cuh",       "cuda/matmul/streaming.cuh",
-                                  "cuda/matmul/floats.cuh",      "cuda/attention/tiled.cuh"};
+                                  "cuda/loops/atomics.cuh",      "cuda/loops/staged_rows.cuh",
+                                  "cuda/matmul/groups.cuh",      "cuda/matmul/tiled.cuh",
+                                  "cuda/matmul/streaming.cuh",   "cuda/matmul/floats.cuh",
+                                  "cuda/attention/tiled.cuh"};
   return helpers.used_by(user);
 }
 

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kColumnThreads = 256;
 constexpr int64_t kLongestSingleRun = 16;
-constexpr int64_t kMostRuns = 8192;
+constexpr int64_t kMostRuns = 32768;
 constexpr int kFewestPartials = 16;  // Fewer would only make more classes of sizes.
 // For all of a thread's accumulators, which are also laid out in shared memory one after another.
 constexpr int kMostAccumulatorBytes = 128;

@@ -11,8 +11,8 @@ std::vector<LoopSchedule> stencil_schedules(const LoopKernel& kernel, const Targ
 std::vector<LoopSchedule> row_schedules(const LoopKernel& kernel, const Target& target, Sizes sizes);
 std::vector<LoopSchedule> column_schedules(const LoopKernel& kernel, Sizes sizes);
 
-// The lanes that share a row of so many vectors.
-int lanes_for(int64_t vectors);
+// The lanes that share a row of that length.
+int lanes_for(int64_t columns);
 // The runs of a column reduction of so many terms, if a block takes `depth` of them.
 Runs cut_into_runs(int64_t terms, int depth);
 // Whether a row kernel has the registers for its totals, and rows enough to fill a GPU although they go in runs.

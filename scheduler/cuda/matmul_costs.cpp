@@ -7,6 +7,7 @@
 
 #include "scheduler/cuda/loops.h"
 #include "scheduler/cuda/matmuls.h"
+#include "scheduler/step.h"
 
 namespace cupola::cuda {
 namespace {
@@ -25,9 +26,13 @@ constexpr double kWithSplitLines = 1.08;  // Neighbouring tiles then write to th
 constexpr double kWithOneGroup = 1.1;     // The tensor cores rest whenever it does.
 // The other warp group multiplies on for so long while one waits for its round.
 constexpr double kHiddenWait = 1.4;
+// The finishers rest while a tile is written to the place that they have just read, but not if there are two places.
+constexpr double kHandingOver = 0.9;
+constexpr double kHandingOverAhead = 0.3;
 // For each feature of a usual tile's epilogue.
-constexpr double kInstruction = 0.0004;
+constexpr double kInstruction = 0.0006;
 constexpr double kAccess = 0.005;
+constexpr double kAccessByElements = 0.2;  // Where neighbouring features are far apart, as in a transposed store.
 constexpr double kClusterBarriers = 0.9;
 constexpr double kSlice = 0.1;
 constexpr double kDeposit = 0.00011;  // For each sum.
@@ -50,20 +55,27 @@ double typical(const Index& size, Sizes sizes) {
 // Two kinds of work that overlap still get in each other's way.
 double overlapped(double first, double second) { return std::max(first, second) + 0.13 * std::min(first, second); }
 
-double epilogue_of_feature(const MatmulKernel& kernel, const Section& section) {
+double access_at(const Index& address, Sizes sizes) {
+  return std::abs(step_along(kFeature, address, sizes)) < TiledMatmul::vector ? kAccess : kAccessByElements;
+}
+
+double epilogue_of_feature(const MatmulKernel& kernel, const Section& section, Sizes sizes) {
   std::vector<ScalarId> roots;
   for (const int store : section.stores) std::ranges::copy(inputs_of(kernel.stores[store]), std::back_inserter(roots));
   const std::vector<bool> needed = reachable_from(kernel, std::move(roots));
+  const std::vector<bool> varies = varies_with_token(kernel);
   double instructions = 2;
-  auto accesses = static_cast<double>(section.stores.size());
+  double accesses = 0;
+  for (const int store : section.stores) accesses += access_at(kernel.stores[store].address, sizes);
   for (size_t id = 0; id < needed.size(); ++id) {
     const Scalar& scalar = kernel.scalars[id];
-    if (!needed[id]) continue;
+    if (!needed[id] || (!varies[id] && !has(kernel, ScalarKind::Total))) continue;
     instructions += scalar.kind == ScalarKind::Map ? cost_of(scalar.op) : scalar.kind == ScalarKind::Random ? 20 : 0.5;
-    accesses += scalar.kind == ScalarKind::Load && uses(scalar.index, Role::Loop, kFeature) &&
-                uses(scalar.index, Role::Outer, static_cast<int>(Outer::Token));
+    if (scalar.kind == ScalarKind::Load && uses(scalar.index, Role::Loop, kFeature) &&
+        uses(scalar.index, Role::Outer, static_cast<int>(Outer::Token)))
+      accesses += access_at(scalar.index, sizes);
   }
-  return kInstruction * instructions + kAccess * accesses;
+  return kInstruction * instructions + accesses;
 }
 
 }  // namespace
@@ -80,7 +92,7 @@ MatmulCosts::MatmulCosts(const MatmulKernel& kernel, const Target& target, Sizes
   const double weights = kernel.groups ? std::min(batches_, tokens_) : batches_;
   for (const Section& section : kernel.sections) {
     features_.push_back(typical(section.features, sizes));
-    epilogues_.push_back(epilogue_of_feature(kernel, section));
+    epilogues_.push_back(epilogue_of_feature(kernel, section, sizes));
     for (const int product : section.products)
       reading_weights_ += weights * features_.back() * stages_[product] * Tiles::kRowBytes / kBytesInMicrosecond;
   }
@@ -123,8 +135,8 @@ double MatmulCosts::products(const Tiles& tiles, int slices, double blocks, doub
     double time = 0;
     for (const std::vector<int>& pass : passes_of(kernel_, kernel_.sections[section], tiles)) {
       const double width = width_of(tiles, section) * static_cast<double>(pass.size());
-      const double stage =
-          overlapped(kMultiplying * width * height * (1 + kThrottling * busy), kLoading * (tiles.tokens + width));
+      const double stage = overlapped(kMultiplying * width * height * (1 + kThrottling * busy),
+                                      kLoading * (tiles.tokens + (tiles.keeps_weights ? 0 : width)));
       time += std::ceil(stages_[pass.front()] / slices) * std::max(shortest, stage * slowness);
     }
     return time;
@@ -138,7 +150,8 @@ double MatmulCosts::of(const TiledMatmul& schedule) const {
   const double multiplying = products(schedule, 1, 1, count / waves / multiprocessors_) * slowness + kBetweenTiles;
   const double finishing = epilogue(schedule);
   const double waiting = schedule.rounds > 1 ? std::max(finishing / 2 - kHiddenWait, 0.05) : 0;
-  const double all = (waves - 1) * std::max(multiplying + waiting, finishing) + multiplying;
+  const double handing_over = schedule.sides > 1 ? kHandingOverAhead : kHandingOver;
+  const double all = (waves - 1) * std::max(multiplying + waiting, finishing + handing_over) + multiplying;
   const double sharing = schedule.cluster > 1 ? kSharingCosts - kSharingSaves * all : 0;
   return kLaunch + overlapped(all + sharing, reading_weights_) + finishing;
 }

@@ -11,6 +11,7 @@ constexpr int64_t kShortestTiledAxis = 16;
 constexpr int kMostTileBytes = 40 << 10;  // A block may declare 48 KB.
 // Beyond this, a second step costs more in registers than it gains in loads under way.
 constexpr size_t kMostScalarsForSteps = 64;
+constexpr int64_t kNarrowestScatteredRow = 32;  // A whole line of the cache.
 
 struct TileAxis {
   Index stride;
@@ -65,6 +66,16 @@ bool adds_whole_vectors(const LoopKernel& kernel, const Store& store) {
          are_same_in_vectors(kernel, std::move(placing), 4);
 }
 
+// How many neighbouring elements go to neighbouring places, going by a term row % width.
+int64_t scattered_width(const LoopKernel& kernel) {
+  for (const Term& term : kernel.stores.at(0).address.terms()) {
+    const Atom& atom = *term.factors.at(0);
+    if (term.coefficient == 1 && atom.kind == AtomKind::Mod && atom.left == kernel.row())
+      return atom.right.constant().value_or(0);
+  }
+  return 0;
+}
+
 // Each address waits for an index, so a thread has several under way.
 std::vector<LoopSchedule> atomic_schedules(const LoopKernel& kernel, const Target& target, Sizes sizes) {
   const auto is_whole = [&](const Store& store) { return adds_whole_vectors(kernel, store); };
@@ -72,7 +83,12 @@ std::vector<LoopSchedule> atomic_schedules(const LoopKernel& kernel, const Targe
   const Pointwise single{.vector = vector, .steps = 1, .threads = kThreads / 2};
   const bool is_small = kernel.rows.evaluate(sizes) / vector < int64_t{8192} * target.multiprocessors;
   if (is_small || kernel.scalars.size() > kMostScalarsForSteps) return {single};
-  return {Pointwise{.vector = vector, .steps = vector == 1 ? 4 : 2, .threads = kThreads}, single};
+  const Pointwise several{.vector = vector, .steps = vector == 1 ? 4 : 2, .threads = kThreads};
+  const int64_t width = scattered_width(kernel);
+  if (vector == 1 || kernel.stores.size() > 1 || width < kNarrowestScatteredRow || width % vector != 0)
+    return {several, single};
+  const auto in_runs = [&](int steps) { return ScatteredRows{{vector, steps, kThreads / 2}, width}; };
+  return {in_runs(4), in_runs(8), several};
 }
 
 }  // namespace

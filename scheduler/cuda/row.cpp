@@ -2,6 +2,7 @@
 
 #include "scheduler/cuda/loops.h"
 #include "scheduler/cuda/register_budget.h"
+#include "scheduler/cuda/staged_rows.h"
 
 namespace cupola::cuda {
 namespace {
@@ -27,7 +28,7 @@ int blocks_that_fit(int threads, int64_t held_registers) {
 // The threads that go through a run of rows are few, so it may pay to ask for the next row early.
 std::vector<LoopSchedule> schedules_with_totals(int64_t vectors, const LoopKernel& kernel, const Target& target,
                                                 Sizes sizes) {
-  const int lanes = lanes_for(vectors);
+  const int lanes = lanes_for(kernel.columns.evaluate(sizes));
   RowsWithTotals schedule{{{lanes == kWarp ? 128 : lanes, lanes}, static_cast<int>(ceil_div(vectors, lanes))}};
   schedule.runs = cut_into_runs(kernel.rows.evaluate(sizes), schedule.threads / lanes);
   schedule.runs.partials = std::max(schedule.runs.partials, 4);
@@ -98,6 +99,17 @@ std::vector<LoopSchedule> schedules_with(int lanes, int64_t vectors, const LoopK
   return schedules;
 }
 
+// Its staged form goes before the first schedule, unless the rows are so long that their ragged ends hardly count.
+void add_staged(std::vector<LoopSchedule>& schedules, const LoopKernel& kernel, Sizes sizes) {
+  const auto* first = std::get_if<PersistentRows>(schedules.data());
+  if (first == nullptr || kernel.columns.evaluate(sizes) % kRowVector == 0) return;
+  PersistentRows staged = *first;
+  staged.staged = true;
+  staged.rows_ahead = 0;
+  while (!can_stage(kernel, staged) && staged.threads > threads_of_span(staged)) staged.threads /= 2;
+  if (can_stage(kernel, staged)) schedules.insert(schedules.begin() + (staged.lanes > 128 ? 1 : 0), staged);
+}
+
 // Keys that share a thread meet with no shuffle, but a few rows are done sooner by more threads.
 std::vector<LoopSchedule> sorting_schedules(int64_t vectors, const LoopKernel& kernel, const Target& target,
                                             Sizes sizes) {
@@ -106,7 +118,7 @@ std::vector<LoopSchedule> sorting_schedules(int64_t vectors, const LoopKernel& k
     if (!kernel.columns.constant()) steps = power_of_two_above(steps, 1, kMostHeldSteps);
     return PersistentRows{{lanes <= kWarp ? 128 : lanes, lanes}, static_cast<int>(steps)};
   };
-  if (has(kernel, ScalarKind::Reduce)) return {with(lanes_for(vectors))};
+  if (has(kernel, ScalarKind::Reduce)) return {with(lanes_for(kernel.columns.evaluate(sizes)))};
   const int most = power_of_two_above(vectors, 1, 512);
   const int fewest = power_of_two_above(ceil_div(vectors, 4), std::min(most, 8), 256);
   if (most == fewest) return {with(most)};
@@ -118,7 +130,11 @@ std::vector<LoopSchedule> sorting_schedules(int64_t vectors, const LoopKernel& k
 
 // The virtual lanes of a row, which with kRowVector fix its order of summation. Nothing but the length may enter.
 // Several vectors for each lane spread the cost of merging lanes, and waste little on a row's ragged end.
-int lanes_for(int64_t vectors) {
+int lanes_for(int64_t columns) {
+  const int64_t vectors = ceil_div(columns, kRowVector);
+  // Odd rows go through shared memory, where few lanes cost nothing. Each lane's last vector needs a mask.
+  if (columns % kRowVector != 0 && vectors > 4 && vectors <= 640)
+    return power_of_two_above(ceil_div(vectors, 5), 1, 256);
   if (vectors <= 24) return power_of_two_above(vectors, 1, 8);
   if (vectors <= 128) return power_of_two_above(ceil_div(vectors, 3), 16, kWarp);
   if (vectors <= 192) return 2 * kWarp;
@@ -129,7 +145,7 @@ int lanes_for(int64_t vectors) {
 bool carries_totals_well(const LoopKernel& kernel, Sizes hints) {
   if (!kernel.columns.constant() || kernel.rows.evaluate(hints) < kFewestRowsWithTotals) return false;
   const int64_t vectors = ceil_div(kernel.columns.evaluate(hints), kRowVector);
-  const int lanes = lanes_for(vectors);
+  const int lanes = lanes_for(kernel.columns.evaluate(hints));
   const Stages stages = stages_of(kernel);
   int64_t bytes = bytes_held(kernel, stages);
   for (const ScalarId total : stages.totals) bytes += accumulator_bytes(kernel, total);
@@ -142,10 +158,14 @@ std::vector<LoopSchedule> row_schedules(const LoopKernel& kernel, const Target& 
   const int64_t vectors = ceil_div(kernel.columns.evaluate(sizes), kRowVector);
   if (has(kernel, ScalarKind::Sort)) return sorting_schedules(vectors, kernel, target, sizes);
   if (has(kernel, ScalarKind::Total)) return schedules_with_totals(vectors, kernel, target, sizes);
-  if (has(kernel, ScalarKind::Reduce)) return schedules_with(lanes_for(vectors), vectors, kernel, target, sizes);
+  std::vector<LoopSchedule> schedules;
+  if (has(kernel, ScalarKind::Reduce)) {
+    schedules = schedules_with(lanes_for(kernel.columns.evaluate(sizes)), vectors, kernel, target, sizes);
+    add_staged(schedules, kernel, sizes);
+    return schedules;
+  }
   // With no order to keep, a lane takes several vectors, to spread the cost of the row's own values.
   const int lanes = power_of_two_above(ceil_div(vectors, 4), 2, 256);
-  std::vector<LoopSchedule> schedules;
   for (const int each : {lanes, 2 * lanes, lanes / 2}) {
     if (each <= 256) schedules.push_back(schedules_with(each, vectors, kernel, target, sizes)[0]);
   }

@@ -22,6 +22,13 @@ struct Pointwise {
 // Pointwise, over the parts of a kernel that has them.
 struct MultiTensor : Pointwise {};
 
+// Pointwise, where rows are added to places that an index gives. A thread's steps are the same elements of neighbouring
+// rows, and those with one place share an atomic.
+struct ScatteredRows : Pointwise {
+  int64_t width = 1;
+  bool operator==(const ScatteredRows&) const = default;
+};
+
 // Pointwise, with transposed loads going through shared memory.
 struct Tiled {
   int vector = 1;
@@ -60,6 +67,7 @@ struct PersistentRows : RowLanes {
   // How many blocks must fit a multiprocessor, or 0 to let the compiler choose. Told a number, it uses all the
   // registers that this leaves, where it would otherwise save some by putting off loads.
   int resident_blocks = 0;
+  bool staged = false;  // Rows that are not aligned go through shared memory.
   bool operator==(const PersistentRows&) const = default;
 };
 
@@ -109,8 +117,8 @@ struct Segments {
   bool operator==(const Segments&) const = default;
 };
 
-using LoopSchedule = std::variant<Pointwise, MultiTensor, Tiled, Stencil, PersistentRows, LoopedRows, SplitRows,
-                                  RowsWithTotals, Columns, Scan, Segments>;
+using LoopSchedule = std::variant<Pointwise, MultiTensor, ScatteredRows, Tiled, Stencil, PersistentRows, LoopedRows,
+                                  SplitRows, RowsWithTotals, Columns, Scan, Segments>;
 
 // A matmul's depth is cut into at most this many slices among blocks, which is also the largest portable cluster.
 constexpr int kMostSlices = 8;
@@ -175,10 +183,14 @@ struct Tiles {
   std::vector<Route> activations;  // For each product.
   std::vector<Route> weights;
 
+  // Each stage is for the same weights in every tile, so they are loaded only in the first time round the ring.
+  bool keeps_weights = false;
+  int issuers = 1;  // The warps that take turns to ask for a stage, if tensor maps load all of it.
+
   bool loads_by_maps_alone() const;
   // The block's first threads, in this order.
   int multipliers() const { return std::max(tokens / kTokensInGroup, 1) * 4 * kWarp; }
-  int loaders() const { return loads_by_maps_alone() ? kWarp : 4 * kWarp; }
+  int loaders() const { return (loads_by_maps_alone() ? issuers : 4) * kWarp; }
   // What each thread starts with, if the block is alone on its multiprocessor.
   int registers() const { return kRegistersInMultiprocessor / threads / 8 * 8; }
   bool operator==(const Tiles&) const = default;
@@ -191,12 +203,14 @@ struct TiledMatmul : Tiles {
   static constexpr int kRunsInChunk = 4;  // Of a sum over the tokens.
 
   int rounds = 1;   // If several, the warp groups hand their results over in turn, which leaves room for more stages.
+  int sides = 1;    // With two, a shallow product hands a tile over while the last one is still being finished.
   int cluster = 1;  // Blocks with neighbouring tokens, which share their loads of the weight.
   Runs runs;        // If the epilogue sums over the tokens.
 
   int finishers() const { return threads - multipliers() - loaders(); }
   int staged_tokens() const { return tokens / rounds; }
   int staging_pitch() const { return 2 * width + kAlignment; }  // In bytes. The extra keeps eight rows in other banks.
+  int staging_bytes() const { return sides * staged_tokens() * staging_pitch(); }
   bool operator==(const TiledMatmul&) const = default;
 };
 

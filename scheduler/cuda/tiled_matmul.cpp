@@ -17,6 +17,8 @@ constexpr int kWidestWithoutWarpGroups = 128;  // Every warp then has the same 1
 constexpr int kRowsAcross = 64;                // Tokens or features in one swizzled row.
 constexpr int kMostStages = 12;
 constexpr int kFewestStagesInHalf = 5;
+constexpr int kFewestStagesWithWeights = 3;
+constexpr int kIssuers = 4;  // One would take longer to ask for a small stage than the others to multiply it.
 constexpr int kBarrierBytes = 256;
 constexpr int kTiledThreads = 512;
 constexpr int kHalfOfSharedMemory = 112 << 10;
@@ -48,6 +50,18 @@ bool suits(const MatmulKernel& kernel, const TiledMatmul& schedule, const Target
   return widest_pass(kernel, schedule) <= (is_narrow ? kWidestWithoutWarpGroups : kWidestInstruction);
 }
 
+// The stages that a tile takes if all tiles have the same weights, and else 0.
+int turns_of_only_weights(const MatmulKernel& kernel, const Tiles& tiles) {
+  if (kernel.batches != 1 || kernel.groups || kernel.sections.size() > 1 || !tiles.loads_by_maps_alone()) return 0;
+  const Section& section = kernel.sections.front();
+  if (passes_of(kernel, section, tiles).size() > 1 ||
+      !is_nonnegative(tiles.width / std::ssize(section.products) - section.features))
+    return 0;
+  const Product& product = kernel.products.front();
+  const int64_t bytes = product.depth.constant().value_or(0) * size_of(kernel.scalars[product.weight].dtype);
+  return static_cast<int>(std::min<int64_t>(ceil_div(bytes, Tiles::kRowBytes), kMostStages + 1));
+}
+
 std::vector<TiledMatmul> tiled_schedules(const MatmulKernel& kernel, const Tiles& tiles, const Target& target,
                                          Sizes sizes) {
   std::vector<TiledMatmul> schedules;
@@ -60,10 +74,16 @@ std::vector<TiledMatmul> tiled_schedules(const MatmulKernel& kernel, const Tiles
   }
   const bool shares_weights = tiles.loads_by_maps_alone() && !kernel.groups && tokens > tiles.tokens;
   schedule.threads = kTiledThreads;
-  for (schedule.rounds = 1; schedule.rounds <= tiles.tokens / Tiles::kTokensInGroup; ++schedule.rounds) {
-    schedule.stages =
-        stages_within(target.shared_bytes() - schedule.staged_tokens() * schedule.staging_pitch(), kernel, tiles);
-    for (schedule.cluster = 1; schedule.cluster <= (shares_weights ? 2 : 1); ++schedule.cluster) {
+  for (const auto& [rounds, sides] : {std::pair(1, 1), std::pair(2, 1), std::pair(1, 2)}) {
+    if (rounds > tiles.tokens / Tiles::kTokensInGroup) continue;
+    schedule.rounds = rounds;
+    schedule.sides = sides;
+    schedule.stages = stages_within(target.shared_bytes() - schedule.staging_bytes(), kernel, tiles);
+    const int turns = turns_of_only_weights(kernel, tiles);
+    schedule.keeps_weights = turns > 0 && schedule.stages / turns * turns >= kFewestStagesWithWeights;
+    if (schedule.keeps_weights) schedule.stages -= schedule.stages % turns;
+    const int most_sharers = shares_weights && !schedule.keeps_weights ? 2 : 1;
+    for (schedule.cluster = 1; schedule.cluster <= most_sharers; ++schedule.cluster) {
       if (suits(kernel, schedule, target)) schedules.push_back(schedule);
     }
   }
@@ -85,6 +105,10 @@ std::vector<SlicedMatmul> sliced_schedules(const MatmulKernel& kernel, const Til
   const int stages_in_half = stages_within(kHalfOfSharedMemory, kernel, tiles);
   schedule.resident_blocks = fits_twice && stages_in_half >= kFewestStagesInHalf ? 2 : 1;
   schedule.stages = schedule.resident_blocks > 1 ? stages_in_half : stages_within(target.shared_bytes(), kernel, tiles);
+  const auto has_one_pass = [&](const Section& section) { return passes_of(kernel, section, tiles).size() == 1; };
+  // A warp may not get a whole round of the ring ahead, where a barrier's parity would be the same again.
+  if (tiles.loads_by_maps_alone() && std::ranges::all_of(kernel.sections, has_one_pass) && schedule.stages >= kIssuers)
+    schedule.issuers = kIssuers;
   const int most_slices = kernel.batch_invariant ? 1 : std::clamp(fitting, 1, kMostSlices);
   for (schedule.slices = 1; schedule.slices <= most_slices; ++schedule.slices) schedules.push_back(schedule);
   return schedules;

@@ -72,6 +72,21 @@ PROGRAMS = {
         lambda: [randn(70, 3), randn(9, 197, dtype=torch.float16, skew=1), randn(5, 64, dtype=torch.float64)],
         {"persistent"},
     ),
+    "odd_rows": Program(
+        lambda x: (x.softmax(-1), x < x.amax(-1, keepdim=True)),
+        lambda: [
+            randn(*shape, dtype=dtype, skew=skew)
+            for shape, dtype, skew in [
+                ((131, 33), torch.bfloat16, 0),
+                ((65, 77), torch.float16, 3),
+                ((19, 196), torch.bfloat16, 4),
+                ((9, 577), torch.float32, 1),
+                ((11, 51), torch.float64, 1),
+                ((3, 3025), torch.bfloat16, 7),
+            ]
+        ],
+        {"persistent"},
+    ),
     "block_rows": Program(
         norms, lambda: [randn(3, 4096, dtype=torch.bfloat16), randn(2, 9001, skew=2)], {"persistent"}
     ),

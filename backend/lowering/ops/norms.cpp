@@ -1,10 +1,13 @@
 // Layer, RMS, group and batch norm. What is the same along a row or for a channel is computed before it is broadcast.
 
+#include "backend/lowering/assumptions.h"
 #include "backend/lowering/moments.h"
 #include "backend/lowering/table.h"
 
 namespace cupola::lowering {
 namespace {
+
+constexpr int kMostHeldInChannel = 65536;
 
 // The first result may be a small one, or absent, so the input decides the precision.
 Value wide_like(const Site& s, int i, Value x) { return s.as(i, x.dtype()); }
@@ -191,8 +194,10 @@ Results batch_norm(const Site& s) {
   }
   decline_if(product(x.sizes()) == 0);
   const Reduction batch = all_but_channels(s, 0);
-  // A CPU reads a channel again, from its cache, in less time than one pass takes in F64.
-  const auto moments_of = s.runs_gpu_kernels() || is_half(s.traced(0).dtype) ? moments_in_one_pass : moments_for_norm;
+  // A second pass costs less than running means if a GPU holds the channel in registers, or a CPU would need F64.
+  const bool is_held = s.runs_gpu_kernels() ? batch.along_rows() && is_at_most(s, batch.extent(), kMostHeldInChannel)
+                                            : !is_half(s.traced(0).dtype);
+  const auto moments_of = is_held ? moments_for_norm : moments_in_one_pass;
   const Moments own = moments_of(s, batch, s.tensor(0), x.dtype());
   const Value rstd = rsqrt(own.deviation / batch.count(x) + wide_like(s, 7, x));
   const Value momentum = wide_like(s, 6, x);

@@ -1,16 +1,21 @@
 // The maximum is subtracted before anything is scaled, so the largest logit gives exactly 1 however large it is.
 
+#include "backend/lowering/assumptions.h"
 #include "backend/lowering/reduction.h"
 #include "backend/lowering/table.h"
 
 namespace cupola::lowering {
 namespace {
 
+// A longer row is read for each pass, so it computes its exponentials twice in order to save one.
+constexpr int kMostHeldWeights = 1 << 17;
+
 Value softmax(const Site& s) {
   const Reduction row = Reduction::of(s, 0, 1);
   const Value x = s.operand(0);
   const Value weight = fast_exp(x - row.fold(Fold::Max, x));
-  return weight * (1 / row.sum(weight));
+  const bool one_pass = row.sums_exponentials_in_one_pass(s, x) && !is_at_most(s, row.extent(), kMostHeldWeights);
+  return weight * (1 / (one_pass ? row.fold(Fold::ExpSum, x) : row.sum(weight)));
 }
 
 // A row that is wholly masked out gives zeros instead of NaN.

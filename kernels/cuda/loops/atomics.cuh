@@ -34,3 +34,20 @@ INLINE void keep_largest_in_runs(bool all_full, T* base, idx place, Vec<T, 1> x)
   const bool leads = !all_full || leads_run(place, x, [](Vec<T, 1> a, Vec<T, 1> b) { return maximum(a, b); });
   if (leads && place >= 0) keep_largest(base + place, get(x, 0));
 }
+
+//: AtomicRun
+// The same among one thread's vectors.
+struct AtomicRun {
+  f32* base;
+  idx place = -1;
+  Vec<f32, 4> sum = {};
+
+  INLINE void flush() const {
+    if (place >= 0) accumulate_four(base + place, sum.cell);
+  }
+  INLINE void take(idx next, Vec<f32, 4> x) {
+    if (next != place) flush();
+    sum = next == place ? add(sum, x) : x;
+    place = next;
+  }
+};

@@ -10,6 +10,7 @@ namespace cupola::cuda {
 
 Printed print(LoopWriter& out, const Pointwise& schedule);
 Printed print(LoopWriter& out, const MultiTensor& schedule);
+Printed print(LoopWriter& out, const ScatteredRows& schedule);
 Printed print(LoopWriter& out, const Tiled& schedule);
 Printed print(LoopWriter& out, const Stencil& schedule);
 Printed print(LoopWriter& out, const PersistentRows& schedule);

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "kernels/cuda/loops/partials.h"
+#include "kernels/cuda/loops/staged_rows.h"
 #include "kernels/cuda/print.h"
 #include "scheduler/cuda/register_budget.h"
 
@@ -41,6 +42,7 @@ class Row {
         per_row_(out, {place_.row, 0}) {}
 
   const Index& row() const { return place_.row; }
+  void go_through(const StagedRows& staged) { staged_ = &staged; }
 
   void start(const Pass& pass) {
     per_row_.values(pass.row_values);
@@ -190,6 +192,7 @@ class Row {
     column_ = points.column;
     count_ = points.count;
     Body body(out_, points, &per_row_);
+    if (staged_ != nullptr) staged_->bind_loads(body);
     work(body);
   }
 
@@ -207,7 +210,7 @@ class Row {
     for (const ScalarId total : pass.totals) {
       out_.line("fold{}[step].add({}, {{}});", total, body.vector(kernel_.scalars[total].operands[0]));
     }
-    body.store(pass.stores);
+    body.store(staged_ != nullptr ? staged_->store(body, pass.stores) : pass.stores);
   }
 
   LoopWriter& out_;
@@ -221,6 +224,7 @@ class Row {
   Index column_;
   std::string count_;
   bool cluster_met_ = false;
+  const StagedRows* staged_ = nullptr;
 };
 
 // Loaded in their own pass, the shared values would wait for the reductions, and each for the last step's stores.
@@ -323,7 +327,13 @@ Printed print(LoopWriter& out, const PersistentRows& schedule) {
   const Stages stages = stages_of(out.kernel());
   std::string early_lines = fetch_shared_values(out, schedule, stages);
   Row row(out, schedule, schedule.lanes, schedule.cluster);
+  std::optional<StagedRows> staged;
+  if (schedule.staged) {
+    row.go_through(staged.emplace(out, schedule, row.row()));
+    staged->copy_in();
+  }
   print_held_passes(out, schedule, row, stages);
+  if (staged) staged->copy_out();
   return {.functions = {row.finish(std::move(early_lines))}, .resident_blocks = schedule.resident_blocks};
 }
 

@@ -1,6 +1,7 @@
 #include "kernels/cuda/matmul/norm_prologue.h"
 
 #include "scheduler/cuda/loops.h"
+#include "scheduler/cuda/register_budget.h"
 
 namespace cupola::cuda {
 namespace {
@@ -24,7 +25,7 @@ NormPrologue::NormPrologue(Writer& out, const MatmulKernel& kernel, const Stream
     : out_(out),
       kernel_(kernel),
       tokens_(schedule.tokens),
-      warps_(schedule.threads() / kWarp),
+      threads_(schedule.threads()),
       depth_(kernel.products.front().depth),
       stages_(stages_of_prologue(kernel)) {}
 
@@ -44,19 +45,23 @@ void NormPrologue::declare() {
   for (const Pass& pass : stages_.passes) {
     for (const ScalarId fold : pass.folds) {
       out_.line("SHARED({}, statistic{}, {});", name_of(kernel_.scalars[fold].dtype), fold, tokens_);
+      if (players() > kWarp)
+        out_.line("SHARED(u64, partials{}, {});", fold,
+                  ceil_div(tokens_ * players() / kWarp * accumulator_bytes(kernel_, fold), 8));
     }
   }
 }
 
 void NormPrologue::print() {
   if (stages_.passes.empty()) return;
-  const std::string stores = "tile + slice == 0";
-  out_.open("for (int own = thread_index() / {}; own < tokens; own += {})", kWarp, warps_);
+  const std::string stores = fmt::format("tile + slice == 0 && thread_index() < {}", players());
+  out_.line("UNROLL(1)");
+  out_.open("for (int own = 0; own < tokens; ++own)");
   out_.line("const idx token = first_token + own;");
   Body per_token(out_, {});
   for (const Pass& pass : stages_.passes) print_pass(pass, per_token, stores);
   if (!stages_.row_stores.empty()) {
-    out_.open("if ({} && thread_index() % {} == 0)", stores, kWarp);
+    out_.open("if ({} && thread_index() == 0)", stores);
     Body(out_, {}, &per_token).store(stages_.row_stores);
     out_.close();
   }
@@ -64,11 +69,14 @@ void NormPrologue::print() {
   out_.line("sync_block();");
 }
 
-// Each thread plays several neighbouring lanes of the row.
+int NormPrologue::players() const { return std::min(lanes_for(depth_.constant().value()), threads_); }
+
+// A thread may play several neighbouring lanes of the row.
 void NormPrologue::print_pass(const Pass& pass, Body& per_token, const std::string& stores) {
   const int64_t vectors = ceil_div(depth_.constant().value(), kRowVector);
-  const int lanes = lanes_for(vectors);
-  const int each = std::max(lanes / kWarp, 1);
+  const int lanes = lanes_for(depth_.constant().value());
+  const int each = lanes / players();
+  const int warps = std::max(players() / kWarp, 1);
   per_token.values(pass.row_values);
   for (const ScalarId fold : pass.folds) {
     out_.line("{} lanes{}[{}];", accumulator_type(kernel_, fold, 1), fold, each);
@@ -94,9 +102,17 @@ void NormPrologue::print_pass(const Pass& pass, Body& per_token, const std::stri
   }
   out_.close();
   for (const ScalarId fold : pass.folds) {
-    out_.line("const auto fold{0} = fold_warp<{1}>(fold_run<{2}>(lanes{0})).result();", fold, lanes / each, each);
-    out_.line("if (thread_index() % {1} == 0) statistic{0}[own] = get(fold{0}, 0);", fold, kWarp);
-    per_token.bind(fold, {fmt::format("fold{}", fold), 1});
+    out_.line("auto fold{0} = fold_warp<{1}>(fold_run<{2}>(lanes{0}));", fold, std::min(players(), kWarp), each);
+    if (warps == 1) continue;
+    out_.line("const auto of_warps{0} = scratch<decltype(fold{0})>(partials{0}) + own * {1};", fold, warps);
+    out_.line("if (thread_index() % {1} == 0 && thread_index() < {2}) of_warps{0}[thread_index() / {1}] = fold{0};",
+              fold, kWarp, players());
+  }
+  if (warps > 1 && !pass.folds.empty()) out_.line("sync_block();");
+  for (const ScalarId fold : pass.folds) {
+    if (warps > 1) out_.line("fold{0} = fold_partials<{1}>(of_warps{0});", fold, warps);
+    out_.line("if (thread_index() == 0) statistic{0}[own] = get(fold{0}.result(), 0);", fold);
+    per_token.bind(fold, {fmt::format("fold{}.result()", fold), 1});
   }
 }
 

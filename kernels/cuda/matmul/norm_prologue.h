@@ -15,18 +15,20 @@ class NormPrologue {
   void declare();
   // Asks the cache for what all tokens share. It may run before the kernel before has ended.
   void prefetch_weights();
-  // A warp takes a token. The first block of each does the prologue's stores.
+  // The block takes its tokens in turn. The first block of each does the prologue's stores.
   void print();
   // For a body at the block's `token`.
   void bind(Body& body) const;
 
  private:
+  // The threads that share a row. Any others repeat their work.
+  int players() const;
   void print_pass(const Pass& pass, Body& per_token, const std::string& stores);
 
   Writer& out_;
   const MatmulKernel& kernel_;
   int tokens_;
-  int warps_;
+  int threads_;
   Index depth_;
   Stages stages_;
 };

@@ -47,6 +47,10 @@ class Loaders {
   int bytes_of(const Operand& operand) const { return size_of(kernel_.scalars[operand.scalar].dtype); }
   int steps_of(const Operand& operand) const { return operand.rows * kPiecesInRow / schedule_.loaders(); }
 
+  void leave_others_turns() {
+    if (schedule_.issuers > 1) out_.line("if (turn % {} != loader / {}) continue;", schedule_.issuers, kWarp);
+  }
+
   void print_pass(const Section& section, const std::vector<int>& pass, std::string_view waits_if) {
     const Product& first = kernel_.products[pass.front()];
     const Index depth = out_.with_multiples(first.depth);
@@ -87,7 +91,9 @@ class Loaders {
                   schedule_.stages);
         out_.line("auto ahead = ring;");
         out_.line("UNROLL(1)");
-        out_.open("for (idx turn = 0; loader == 0 && turn < early; ++turn, ahead.advance())");
+        out_.open("for (idx turn = 0; loader % {} == 0 && turn < early; ++turn, ahead.advance())",
+                  schedule_.loaders() / schedule_.issuers);
+        leave_others_turns();
         out_.line("const auto& ring = ahead;");
         out_.line("const idx start = (first_turn + turn) * {};", columns);
         start_boxes(/*of_weights=*/true);
@@ -100,12 +106,19 @@ class Loaders {
     out_.line("UNROLL(1)");
     out_.open("for (idx turn = 0; turn < turns; ++turn, ring.advance())");
     out_.line("const idx start = (first_turn + turn) * {};", columns);
+    leave_others_turns();
     out_.line("ring.wait_until_empty();");
     if (out_.target().has_warp_groups) {
-      out_.open("if (loader == 0)");
+      out_.open("if (loader % {} == 0)", schedule_.loaders() / schedule_.issuers);
+      if (schedule_.keeps_weights) {
+        out_.open("if (tile >= {} * idx(grid_size()))", schedule_.stages / ceil_div(depth.constant().value(), columns));
+        out_.line("barrier_expect(ring.full(), {});", schedule_.tokens * kRowBytes);
+        out_.otherwise();
+      }
       out_.open("if (turn >= early)");
       start_boxes(/*of_weights=*/true);
       out_.close();
+      if (schedule_.keeps_weights) out_.close();
       start_boxes(/*of_weights=*/false);
       out_.close();
     }

@@ -27,7 +27,10 @@ void start_group_products(const Tiling& tiling, int product, int features, const
   const std::string transposes = is_half(of_tokens) ? fmt::format(", {:d}, {:d}", tokens_across, weights_across) : "";
   if (!schedule.loads_by_maps_alone()) out.line("show_to_tensor_cores();");
   out.line("group_fence();");
-  out.open("STEPS({})", kStepsInStage);
+  // The rest of a shallow product's one stage is zero.
+  const int64_t bytes =
+      std::min<int64_t>(tiling.kernel.products[product].depth.range().high, Tiles::kRowBytes) * size_of(of_tokens);
+  out.open("STEPS({})", std::clamp<int64_t>(ceil_div(bytes, Tiles::kRowBytes / kStepsInStage), 1, kStepsInStage));
   out.line("const u64 a = descriptor<{}>(ring.tiles() + thread_index() / {} * {}, step);", tokens_across, 4 * kWarp,
            Tiles::kTokensInGroup * Tiles::kRowBytes);
   // The assembler holds each instruction to the registers that a thread starts with, however many it is given later.

@@ -35,10 +35,19 @@ std::optional<Function> hoist_checks(Writer& out, MatmulKernel& kernel) {
 
 }  // namespace
 
+void declare_side(Writer& out, const TiledMatmul& schedule) {
+  out.line("const auto staged = all_staged + side * {};", schedule.staged_tokens() * schedule.staging_pitch() / 2);
+}
+
+void turn_side(Writer& out, const TiledMatmul& schedule) {
+  out.line("side = (side + 1) % {};", schedule.sides);
+  out.line("staged_parity ^= side == 0;");
+}
+
 Printed print(Writer& out, MatmulKernel& kernel, const TiledMatmul& schedule) {
   std::optional<Function> checks = out.target().has_warp_groups ? hoist_checks(out, kernel) : std::nullopt;
   const Tiling tiling{out, kernel, schedule, schedule.cluster};
-  const int barriers_at = tiling.ring_bytes() + schedule.staged_tokens() * schedule.staging_pitch();
+  const int barriers_at = tiling.ring_bytes() + schedule.staging_bytes();
   const int registers = registers_to_multiply(kernel, schedule, out.target());
   const bool trades_registers = registers > schedule.registers();
   const bool waits = waits_for_predecessor(out.target());
@@ -77,17 +86,20 @@ Printed print(Writer& out, MatmulKernel& kernel, const TiledMatmul& schedule) {
   out.close();
   std::string roles = out.take_lines();
 
+  const int turns_to_stage = schedule.rounds * schedule.sides;
   tiling.declare_ring(barriers_at, maps.size(), [&] {
-    out.line("barrier_init(barriers + {}, {});", 2 * schedule.stages, schedule.multipliers() / kWarp / schedule.rounds);
-    out.line("STEPS({}) barrier_init(barriers + {} + step, {});", schedule.rounds, 2 * schedule.stages + 1,
+    out.line("STEPS({}) barrier_init(barriers + {} + step, {});", schedule.sides, 2 * schedule.stages,
+             schedule.multipliers() / kWarp / schedule.rounds);
+    out.line("STEPS({}) barrier_init(barriers + {} + step, {});", turns_to_stage, 2 * schedule.stages + schedule.sides,
              schedule.finishers() / kWarp);
   });
-  out.line("u64 *const staged_full = barriers + {}, *const staged_empty = staged_full + 1;", 2 * schedule.stages);
-  out.line("const auto staged = scratch<{}>(block_memory() + {});",
+  out.line("u64 *const staged_full = barriers + {}, *const staged_empty = staged_full + {};", 2 * schedule.stages,
+           schedule.sides);
+  out.line("const auto all_staged = scratch<{}>(block_memory() + {});",
            name_of(kernel.scalars[kernel.products.front().result].dtype), tiling.ring_bytes());
 
   const Index blocks = min(tiling.count_tiles(), out.target().multiprocessors / schedule.cluster) * schedule.cluster;
-  const int shared_bytes = barriers_at + (2 * schedule.stages + 1 + schedule.rounds) * size_of(DType::I64);
+  const int shared_bytes = barriers_at + (2 * schedule.stages + schedule.sides + turns_to_stage) * size_of(DType::I64);
   Printed printed = with_totals(tiling, schedule,
                                 {std::move(roles), blocks, schedule.threads, schedule.cluster, out.take_lines(),
                                  shared_bytes, /*waits_itself=*/true});

@@ -2,6 +2,7 @@
 // kernel does, except that the products come from shared memory.
 
 #include <numeric>
+#include <set>
 
 #include "kernels/cuda/loops/partials.h"
 #include "kernels/cuda/matmul/tiled.h"
@@ -12,7 +13,8 @@ namespace {
 
 constexpr int kVector = TiledMatmul::vector;
 constexpr int kLineBytes = 128;
-constexpr int kMostBytesUnderWay = 64;       // For each thread, which holds as many for the current turn.
+constexpr int kMostBytesUnderWay = 64;  // For each thread, which holds as many for the current turn.
+constexpr int kMostBytesOfFeatures = 96;
 constexpr int kMostScalarsInFourSteps = 40;  // Each step is another copy of the text to compile.
 constexpr int kVectorsInStrip = kWarp / TiledMatmul::kRunsInChunk;
 
@@ -30,6 +32,28 @@ std::vector<int> stores_of(const MatmulKernel& kernel, const Section& section, b
   std::vector<int> stores = section.stores;
   std::erase_if(stores, [&](int store) { return late[kernel.stores[store].value] != of_totals; });
   return stores;
+}
+
+// Such as a batch norm's scale and shift: what the roots need that is the same for all tokens, as far as registers go.
+std::vector<ScalarId> values_of_features(const MatmulKernel& kernel, const std::vector<ScalarId>& roots) {
+  const std::vector<bool> needed = reachable_from(kernel, roots);
+  const std::vector<bool> varies = varies_with_token(kernel);
+  std::set<ScalarId> found;
+  for (ScalarId id = 0; id < std::ssize(needed); ++id) {
+    const Scalar& scalar = kernel.scalars[id];
+    if (!needed[id] || !varies[id] || scalar.kind == ScalarKind::Product) continue;
+    for (const ScalarId input : inputs_of(scalar)) {
+      if (!varies[input] && depends_on(kernel, input, Role::Loop, kFeature)) found.insert(input);
+    }
+  }
+  std::vector<ScalarId> values;
+  int bytes = 0;
+  for (const ScalarId id : found) {
+    const DType dtype = kernel.scalars[id].dtype;
+    bytes += kVector * (is_float(dtype) ? size_of(dtype) : std::max(size_of(dtype), 4));
+    if (bytes <= kMostBytesOfFeatures) values.push_back(id);
+  }
+  return values;
 }
 
 int64_t chunk_of(const TiledMatmul& schedule) { return schedule.runs.length * TiledMatmul::kRunsInChunk; }
@@ -54,7 +78,8 @@ class Epilogue {
     std::vector<ScalarId> roots = totals_;
     for (const int store : stores_) std::ranges::copy(inputs_of(kernel_.stores[store]), std::back_inserter(roots));
     const std::vector<bool> needed = reachable_from(kernel_, roots);
-    loads_ = loads_that_need_not_wait(kernel_, std::move(roots));
+    if (totals_.empty()) of_features_ = values_of_features(kernel_, roots);
+    loads_ = loads_that_need_not_wait(kernel_, std::move(roots), of_features_);
     int bytes = 1;
     for (const ScalarId load : loads_) bytes += size_of(kernel_.scalars[load].dtype) * kVector;
     const bool is_light = std::ranges::count(needed, true) <= kMostScalarsInFourSteps;
@@ -64,15 +89,18 @@ class Epilogue {
 
   void print() {
     prefetch();
+    if (totals_.empty()) take_features();
     const int rows = schedule_.staged_tokens();
     out_.line("const idx tile_start = first_token, tile_tokens = tokens;");
     out_.line("UNROLL(1)");
-    out_.open("for (int round = 0; round < {}; ++round, staged_parity ^= 1)", schedule_.rounds);
+    out_.open("for (int round = 0; round < {}; ++round)", schedule_.rounds);
+    declare_side(out_, schedule_);
     out_.line("const idx first_token = tile_start + round * {};", rows);
     out_.line("const int tokens = least(tile_tokens - round * {0}, {0});", rows);
     totals_.empty() ? print_rows() : print_runs();
     out_.line("sync_warp();");
-    out_.line("release_stage(staged_empty + (round + 1) % {});", schedule_.rounds);
+    out_.line("release_stage(staged_empty + (round + 1) % {} + side);", schedule_.rounds);
+    turn_side(out_, schedule_);
     out_.close();
   }
 
@@ -84,6 +112,20 @@ class Epilogue {
                                               fmt::format("first_feature / {} + {}", kVector, vector));
     out_.line("if (token - first_token >= tokens || at * {} >= {}) continue;", kVector, out_.text(features_));
     return {first, 0, Points::Along::Rows, kVector, count_within(out_, features_, first, kVector)};
+  }
+
+  int rows_at_once() const { return schedule_.finishers() / vectors_; }
+
+  // A thread keeps its features throughout the tile. Those past the end take the last ones again, and do no row.
+  void take_features() {
+    const Index vectors = ceil_div(features_, kVector);
+    out_.line("const idx wanted = first_feature / {} + finisher % {};", kVector, vectors_);
+    out_.line("const int own_row = wanted < {} && finisher < {} ? finisher / {} : {};", out_.text(vectors),
+              rows_at_once() * vectors_, vectors_, schedule_.tokens);
+    const Index first = kVector * out_.define("at", vectors, fmt::format("least(wanted, {})", out_.text(vectors - 1)));
+    per_feature_.emplace(out_,
+                         Points{first, 0, Points::Along::Rows, kVector, count_within(out_, features_, first, kVector)});
+    per_feature_->values(of_features_);
   }
 
   // These warps have nothing else to do yet, and too few loads under way later to cover the way to memory.
@@ -111,14 +153,14 @@ class Epilogue {
         out_.open("STEPS({})", steps_);
         out_.line("const int own_turn = {};", turn);
         out_.line("if (own_turn >= {}) continue;", end);
-        Body body(out_, place());
+        Body body(out_, place(), per_feature_ ? &*per_feature_ : nullptr);
         work(body);
         out_.close();
       };
     };
     Held next(steps_, kVector);
     if (loads_ahead_) next.sweep(out_, each_step(std::string(first)), loads_);
-    if (totals_.empty()) out_.line("barrier_wait(staged_full, staged_parity);");
+    if (totals_.empty()) out_.line("barrier_wait(staged_full + side, staged_parity);");
     out_.line("UNROLL(1)");
     out_.open("for (int turn = {}; turn < {}; turn += {})", first, end, stride);
     Held held = next.hand_over(out_);
@@ -141,9 +183,10 @@ class Epilogue {
   }
 
   void print_rows() {
-    print_turns("finisher", fmt::format("tokens * {}", vectors_), steps_ * schedule_.finishers(), [&] {
-      out_.line("const u32 spot = own_turn + step * {};", schedule_.finishers());
-      return vector_at(fmt::format("int(spot / {})", vectors_), fmt::format("int(spot % {})", vectors_));
+    print_turns("own_row", "tokens", steps_ * rows_at_once(), [&] {
+      out_.line("const idx token = first_token + own_turn + step * {};", rows_at_once());
+      out_.line("if (token - first_token >= tokens) continue;");
+      return per_feature_->points();
     });
   }
 
@@ -152,7 +195,7 @@ class Epilogue {
     const int strips = vectors_ / kVectorsInStrip;
     const int64_t run = schedule_.runs.length;
     const int64_t chunk = chunk_of(schedule_);
-    out_.line("barrier_wait(staged_full, staged_parity);");
+    out_.line("barrier_wait(staged_full + side, staged_parity);");
     out_.line("UNROLL(1)");
     out_.open("for (int unit = finisher / {}; unit / {} * {} < tokens; unit += {})", kWarp, strips, chunk,
               schedule_.finishers() / kWarp);
@@ -183,6 +226,8 @@ class Epilogue {
   int vectors_;  // In a row of the tile.
   std::vector<ScalarId> totals_;
   std::vector<int> stores_;
+  std::vector<ScalarId> of_features_;
+  std::optional<Body> per_feature_;
   std::vector<ScalarId> loads_;  // They need no product.
   int steps_ = 1;
   bool loads_ahead_ = false;
@@ -192,7 +237,7 @@ class Epilogue {
 
 void print_finishers(const Tiling& tiling, const TiledMatmul& schedule) {
   tiling.out.line("const int finisher = thread_index() - {};", schedule.threads - schedule.finishers());
-  tiling.out.line("u32 staged_parity = 0;");
+  tiling.out.line("u32 side = 0, staged_parity = 0;");
   tiling.each_tile([&](const Section& section) { Epilogue(tiling, schedule, section).print(); });
 }
 

@@ -18,11 +18,12 @@ class Multipliers {
   void print() {
     out_.line("const int own_token = thread_index() / {} * {};", kWarp * fragments_, 16 * fragments_);
     out_.line("const int round = own_token / {};", schedule_.staged_tokens());
-    out_.line("u32 staged_parity = round == 0;");
+    out_.line("u32 side = 0, staged_parity = round == 0;");
     // The compiler takes sums that nothing has set to be alive from the start, so all sections share one array.
     if (!adds_to_sums(tiling_)) out_.line("f32 sums[1][{}];", widest_pass(kernel_, schedule_) / 2);
     tiling_.each_tile([&](const Section& section) {
       out_.line("const int own_feature = thread_index() / {} % {} * {};", kWarp, fragments_, own_width(section));
+      declare_side(out_, schedule_);
       bool is_first = true;
       for (const std::vector<int>& pass : passes_of(kernel_, section, schedule_)) {
         out_.open("");
@@ -30,14 +31,14 @@ class Multipliers {
           out_.line("f32 sums[{}][{}] = {{}};", fragments_, own_width(section) * pass.size() / 2);
         for (const int product : pass) load_for_results(section, product);
         print_products(tiling_, section, pass);
-        if (std::exchange(is_first, false)) out_.line("barrier_wait(staged_empty + round, staged_parity);");
+        if (std::exchange(is_first, false)) out_.line("barrier_wait(staged_empty + round + side, staged_parity);");
         for (size_t i = 0; i < pass.size(); ++i)
           stage_results(section, pass[i], static_cast<int>(i) * own_width(section) / 2);
         out_.close();
       }
       out_.line("sync_warp();");
-      out_.line("release_stage(staged_full);");
-      out_.line("staged_parity ^= 1;");
+      out_.line("release_stage(staged_full + side);");
+      turn_side(out_, schedule_);
     });
   }
 

@@ -1,12 +1,16 @@
 """Scatters that combine, and reductions over segments."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import cupola
 from backend.comparison import check, check_gradients, noise, whole
-from host_cuda import has_nvrtc, nvrtc_log
+from conftest import needs_gpu
+from host_cuda import has_nvrtc, imitating, nvrtc_log
+from python.helpers import compiled
 
 
 def messages(x, source, target):
@@ -15,6 +19,34 @@ def messages(x, source, target):
 
 def test_rows_are_added_four_floats_at_a_time(gpu):
     check(messages, noise(gpu, 7, 12), whole(gpu, 0, 7, 50), whole(gpu, 0, 7, 50))
+
+
+def layers_of_messages(x, source, target):
+    x = torch.zeros_like(x).index_add(0, target, x[source])
+    return x.index_add(0, target, x[source].sign())
+
+
+def expanded_index(x, source, target):
+    return x.scatter_add(0, target[:, None].expand(-1, x.shape[1]), x[source])
+
+
+def table_gradient(x, source, target):
+    return torch.ops.aten.embedding_dense_backward(x[source], target, len(x), 3, False)
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("program", [layers_of_messages, expanded_index, table_gradient])
+def test_many_wide_rows_are_sorted_by_their_places_once(program, where):
+    entries = 300_001 if where == "cuda" else 2003
+    with imitating(multiprocessors=1) if where == "cpu" else contextlib.nullcontext():
+        x = torch.randint(-2, 3, (70, 260), device=where).float()
+        source, target = torch.randint(0, 70, (2, entries), device=where)
+        target[::2] = 69
+        assert torch.equal(compiled(program)(x, source, target), program(x, source, target))
+        report = cupola.explain(program, (x, source, target))
+    if where == "cpu" or torch.cuda.get_device_capability() >= (9, 0):
+        assert report.library_calls == ["aten::sort.stable"]
+        assert any("AtomicRun run" in kernel.source for kernel in report.kernels)
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def test_symbolic_sizes_change_no_bit(name):
     assert_same_bits(run_on(PROGRAMS[name], dynamic=True)[1], run_on(PROGRAMS[name])[1])
 
 
-@pytest.mark.parametrize("name", ["pointwise", "scans", "many_tensors"])
+@pytest.mark.parametrize("name", ["pointwise", "odd_rows", "scans", "many_tensors"])
 def test_nothing_beside_a_tensor_is_read_if_torch_does_not_round_allocations(name, monkeypatch):
     usual = run_on(PROGRAMS[name])[1]
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
@@ -47,10 +47,24 @@ def test_rows_that_are_not_held_are_among_the_variants(name, sm, family):
     assert family in run_on(PROGRAMS[name], sm=sm, variant=1)[2].families
 
 
-@pytest.mark.parametrize(("length", "axis"), [(5, 1), (700, 1), (700, 0), (20001, 1)])
+def test_odd_rows_may_be_updated_in_place_on_their_way_through_shared_memory():
+    def program(x):
+        x[1:-1].sub_(x[1:-1].amax(-1, keepdim=True))
+
+    with imitating():
+        x = randn(39, 77, dtype=torch.bfloat16)
+        wanted = x.clone()
+        program(wanted)
+        compiled(program)(x)
+        assert torch.equal(x, wanted)
+        assert "through shared memory" in cupola.explain(program, (x,)).kernels[0].schedule
+
+
+@pytest.mark.parametrize(("length", "axis"), [(5, 1), (700, 1), (700, 0), (20001, 1), (131081, 1)])
 def test_exponentials_summed_in_one_pass_keep_infinities_and_nans(length, axis):
     def program(x):
-        return x.log_softmax(axis), x.logsumexp(axis), (x - x.amax(axis, keepdim=True)).exp().sum(axis)
+        sums = x.log_softmax(axis), x.logsumexp(axis), (x - x.amax(axis, keepdim=True)).exp().sum(axis)
+        return (*sums, x.softmax(axis)) if length > 1 << 17 else sums
 
     with imitating():
         x = randn(8, length) * 20

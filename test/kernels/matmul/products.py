@@ -108,6 +108,11 @@ PROGRAMS = {
     "whole_addend": Program(
         lambda x, w, rest: torch.addmm(rest, x, w.T, beta=2, alpha=0.5), lambda s: (s.x(), s.w(), s.like_result())
     ),
+    "batch_norm": Program(
+        lambda x, w, mean, gain: F.batch_norm(F.linear(x, w), mean, gain.abs() + 1, gain, mean).clamp(0, 6),
+        lambda s: (s.x(), s.w(), s.signs(s.features), s.signs(s.features)),
+        exact=False,
+    ),
     "gelu": Program(lambda x, w: F.gelu(F.linear(x, w)), lambda s: (s.x(), s.w()), exact=False),
     "gated": Program(lambda x, g, u: F.silu(F.linear(x, g)) * F.linear(x, u), lambda s: (s.x(), s.w(), s.w()), False),
     "halves": Program(halves, lambda s: (s.x(), s.w()), multiple=16),

@@ -49,6 +49,20 @@ def test_many_tokens_take_their_neighbours(name, where):
 
 
 @pytest.mark.parametrize("where", [90, GPU])
+@pytest.mark.parametrize("name", ["batch_norm", "bias_residual", "gated"])
+def test_a_shallow_product_hands_tiles_over_while_others_are_finished(name, where):
+    kernel = check(name, Sizes(100_100 if where == "cuda" else 1500, 144, 24), where)
+    assert "2 tiles being finished" in kernel.schedule
+
+
+@pytest.mark.parametrize("where", [90, GPU])
+@pytest.mark.parametrize(("name", "depth"), [("bias_residual", 16), ("bias_residual", 144), ("gated", 72)])
+def test_weights_that_every_tile_has_stay_in_their_stages(name, depth, where):
+    kernel = check(name, Sizes(300_100 if where == "cuda" else 3100, 24, depth), where)
+    assert "weights kept" in kernel.schedule
+
+
+@pytest.mark.parametrize("where", [90, GPU])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_handful_of_tokens_take_their_neighbours(name, where):
     kernel = check(name, HANDFUL, where, ("matmul", "column") if name == "column_sums" else ("matmul",))
@@ -222,3 +236,14 @@ def test_kernels_compile_without_spills(sm):
         log = nvrtc_log(kernel.source, sm)
         assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, f"{name}:\n{log}"
         assert "Performance Loss" not in log
+
+
+def test_a_transposed_store_of_many_tokens_is_no_epilogue(monkeypatch):
+    monkeypatch.delenv("CUPOLA_MATMUL")
+    args = torch.zeros(64, 128, 64).bfloat16(), torch.zeros(512, 64).bfloat16()
+    kinds = [
+        [step.kind for step in cupola.explain(program, args, target="sm_90").steps]
+        for program in (lambda x, w: F.linear(x, w).relu(), lambda x, w: F.linear(x, w).relu().mT.contiguous())
+    ]
+    assert kinds[0] == ["matmul"]
+    assert kinds[1][-1] == "tiled"
