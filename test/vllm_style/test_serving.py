@@ -112,7 +112,8 @@ def test_a_piece_returns_a_bare_tensor_where_its_graph_does(trace):
 
 
 @pytest.mark.parametrize("functionalized_v2", [False, True], ids=["v1", "v2"])
-def test_ops_that_work_in_place_get_no_clones(functionalized_v2, device, mode, programs, trace):
+def test_ops_that_work_in_place_get_no_clones(functionalized_v2, device, mode, programs, trace, monkeypatch):
+    monkeypatch.setenv("CUPOLA_MATMUL", "library")
     model, traced = trace(device, custom_ops=True)
     pieces = manager(functionalized_v2=functionalized_v2).compile(traced, EVERY_COUNT)
     assert_as_eager(engine(model, traced, pieces).generate(traffic()), model)

@@ -13,6 +13,7 @@ constexpr double kLossOfGrouped = 0.36;
 // On the CPU, a filter that leaves the cache costs twice as much to copy as an image of its size does to convert.
 constexpr int64_t kCachedFilterBytes = 1 << 20;
 constexpr double kCostOfFilterCopy = 2;
+constexpr int64_t kFewestChannelsInTf32 = 16;
 
 // For one image, so that the choice is the same in any batch.
 double multiplications(const Convolution& convolution, Tensor output, Sizes hints) {
@@ -56,6 +57,10 @@ bool suits_channels_last(const Convolution& convolution, const Target& target) {
   // Tensor cores read this layout, and cuDNN transposes any other to it and back.
   if (!at::globalContext().userEnabledCuDNN()) return false;
   if (dtype == DType::F16) return target.architecture >= 70;
+  // In eager's layout so few channels get no tensor cores, so moving them would only lose digits to TF32.
+  const Shape& filter = convolution.weight.sizes;
+  const bool is_narrow = is_nonnegative(kFewestChannelsInTf32 - 1 - max(filter[0], filter[1]));
+  if (dtype == DType::F32 && is_narrow) return false;
   return target.architecture >= 80 && (dtype == DType::BF16 || at::globalContext().allowTF32CuDNN(at::Float32Op::CONV));
 }
 

@@ -19,7 +19,8 @@ def layers(x, first, bias, second):
 
 @every_front_end
 @pytest.mark.parametrize(("options", "matmuls"), [({}, ["addmm", "mm"]), (MOVE, ["mm", "addmm"])], ids=["off", "on"])
-def test_a_bias_goes_where_it_is_free(front_end, options, matmuls, device):
+def test_a_bias_goes_where_it_is_free(front_end, options, matmuls, device, monkeypatch):
+    monkeypatch.setenv("CUPOLA_MATMUL", "library")
     calls = library_calls(front_end, layers, operands(device), options, rtol=1e-4, atol=1e-4)
     assert [name.removeprefix("aten::") for name, _ in calls if name.endswith("mm")] == matmuls
 

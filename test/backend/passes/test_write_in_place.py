@@ -71,7 +71,7 @@ def test_nothing_is_copied(program, device):
     calls = [(torch.randn(rows, 8, device=device), torch.randn(8, 8, device=device)) for rows in (5, 3)]
     check(program, *calls, dynamic=True)
     report = cupola.explain(program, calls[0])
-    assert report.kernels == []
+    assert {kernel.kind for kernel in report.kernels} <= {"matmul"}
     assert {name.partition("::")[0] for name in report.library_calls} <= {"aten", "cupola_test"}
 
 
@@ -121,7 +121,7 @@ def through_other_views(x, w):
 def test_every_kind_of_view_is_written_where_it_lies(device):
     args = torch.randn(5, 8, device=device), torch.randn(8, 8, device=device)
     check(through_other_views, args)
-    assert cupola.explain(through_other_views, args).kernels == []
+    assert {kernel.kind for kernel in cupola.explain(through_other_views, args).kernels} <= {"matmul"}
 
 
 def test_a_clone_that_must_stay_needs_no_python(device):

@@ -11,7 +11,9 @@ import cupola
 from python.helpers import compiled
 
 
-def test_steps_show_in_the_profiler_under_their_names(device):
+def test_steps_show_in_the_profiler_under_their_names(device, monkeypatch):
+    monkeypatch.setenv("CUPOLA_MATMUL", "library")
+
     def program(x, w, flag):
         return torch.cond(flag, torch.sin, torch.cos, ((x @ w).relu() + 1,))
 
