@@ -12,6 +12,8 @@ constexpr int kMostTileBytes = 40 << 10;  // A block may declare 48 KB.
 // Beyond this, a second step costs more in registers than it gains in loads under way.
 constexpr size_t kMostScalarsForSteps = 64;
 constexpr int64_t kNarrowestScatteredRow = 32;  // A whole line of the cache.
+// The last block's spare threads count up to 16 rows past the end, which must not overflow a 32-bit index.
+constexpr int64_t kWidestScatteredRow = 1 << 19;
 
 struct TileAxis {
   Index stride;
@@ -85,8 +87,8 @@ std::vector<LoopSchedule> atomic_schedules(const LoopKernel& kernel, const Targe
   if (is_small || kernel.scalars.size() > kMostScalarsForSteps) return {single};
   const Pointwise several{.vector = vector, .steps = vector == 1 ? 4 : 2, .threads = kThreads};
   const int64_t width = scattered_width(kernel);
-  if (vector == 1 || kernel.stores.size() > 1 || width < kNarrowestScatteredRow || width % vector != 0)
-    return {several, single};
+  const bool suits_runs = width >= kNarrowestScatteredRow && width <= kWidestScatteredRow && width % vector == 0;
+  if (vector == 1 || kernel.stores.size() > 1 || !suits_runs) return {several, single};
   const auto in_runs = [&](int steps) { return ScatteredRows{{vector, steps, kThreads / 2}, width}; };
   return {in_runs(4), in_runs(8), several};
 }

@@ -169,7 +169,8 @@ std::vector<MatmulSchedule> streaming_schedules(const MatmulKernel& kernel, cons
   // The more warps share the staged tokens, the less each has to stage.
   if (has_one_product && target.has_warp_groups && tokens_to_tile(kernel, sizes) > kMostTokens / 2) add(2, 16, 64);
   // A warp that has its scheduler to itself waits for each of its instructions, so a small weight takes twice as many.
-  const bool is_small = features / (8 * usual_features) * base.slices < int64_t{kWarpsInBlock} * target.multiprocessors;
+  const bool is_small =
+      features / (int64_t{8} * usual_features) * base.slices < int64_t{kWarpsInBlock} * target.multiprocessors;
   if (has_one_product && is_small && tokens_to_tile(kernel, sizes) <= kTokenTile) add(2, 4, 64);
   // Few sums leave registers for more weights under way, which pays where memory is the limit and not unpacking.
   const bool streams = packing.bytes_per_weight() >= 1 && kernel.tokens.evaluate(sizes) <= kTokenTile;

@@ -47,7 +47,7 @@ void NormPrologue::declare() {
       out_.line("SHARED({}, statistic{}, {});", name_of(kernel_.scalars[fold].dtype), fold, tokens_);
       if (players() > kWarp)
         out_.line("SHARED(u64, partials{}, {});", fold,
-                  ceil_div(tokens_ * players() / kWarp * accumulator_bytes(kernel_, fold), 8));
+                  ceil_div(int64_t{tokens_} * players() / kWarp * accumulator_bytes(kernel_, fold), 8));
     }
   }
 }

@@ -21,6 +21,13 @@ def test_rows_are_added_four_floats_at_a_time(gpu):
     check(messages, noise(gpu, 7, 12), whole(gpu, 0, 7, 50), whole(gpu, 0, 7, 50))
 
 
+@pytest.mark.parametrize(("width", "in_runs"), [(1 << 19, True), (1 << 20, False)])
+def test_rows_go_in_runs_only_where_spare_threads_cannot_overflow_an_index(width, in_runs):
+    args = torch.empty(3, width), torch.zeros(16, dtype=torch.int64), torch.empty(16, width)
+    kernels = cupola.explain(lambda x, place, rows: x.index_add_(0, place, rows), args, target="sm_90").kernels
+    assert any("AtomicRun" in kernel.source for kernel in kernels) == in_runs
+
+
 def layers_of_messages(x, source, target):
     x = torch.zeros_like(x).index_add(0, target, x[source])
     return x.index_add(0, target, x[source].sign())
