@@ -1,0 +1,35 @@
+"""In transformers' models, all attention is Cupola's and no mask is stored."""
+
+import pytest
+import torch
+import transformers as hf
+
+import cupola
+
+LENGTH = 320
+SMALL = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 1, "num_attention_heads": 2}
+MODELS = {
+    "llama": lambda: hf.LlamaModel(hf.LlamaConfig(vocab_size=99, num_key_value_heads=1, **SMALL)),
+    "gemma": lambda: hf.Gemma2Model(
+        hf.Gemma2Config(vocab_size=99, num_key_value_heads=1, head_dim=64, sliding_window=96, **SMALL)
+    ),
+    "bert": lambda: hf.BertModel(hf.BertConfig(vocab_size=99, **SMALL)),
+    "t5": lambda: hf.T5EncoderModel(hf.T5Config(vocab_size=99, d_model=128, d_ff=192, num_layers=1, num_heads=2)),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_padded_batch_stores_no_mask(name):
+    model, ids = MODELS[name]().bfloat16().eval(), torch.ones(3, LENGTH, dtype=torch.long)
+    mask = torch.arange(LENGTH) < torch.tensor([[LENGTH], [LENGTH - 40], [7]])
+
+    def encode(ids, mask):
+        return model(input_ids=ids, attention_mask=mask, use_cache=False).last_hidden_state
+
+    with torch.no_grad():
+        report = cupola.explain(encode, (ids, mask.long()), target="sm_90")
+    assert [kernel.kind for kernel in report.kernels].count("attention") == 1
+    assert set(report.library_calls) <= {"aten::mm", "aten::addmm"}
+    squares = {tensor for kernel in report.kernels for tensor in kernel.writes if f"{LENGTH}, {LENGTH}" in tensor}
+    buckets_and_bias = {f"i64[{LENGTH}, {LENGTH}]", f"bf16[{LENGTH}, {LENGTH}, 2]"}
+    assert squares == (buckets_and_bias if name == "t5" else set())
