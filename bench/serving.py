@@ -4,7 +4,7 @@
 
 The loop is the one in test/vllm_style: traced once, cut at attention, continuous batching, and CUDA graphs
 for the whole model when a step only decodes, else for each piece. Weights are random, in bfloat16.
-Inductor has vLLM's settings, combo kernels among them. Both share the matmuls and the attention kernel.
+Inductor has vLLM's settings, combo kernels among them. Both share the attention kernel.
 
 "speed" is new tokens per second of wall time, prefill included: the median of runs that take turns.
 "error" is the relative distance of a request's first logits from eager's.
