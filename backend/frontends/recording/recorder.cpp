@@ -1,5 +1,6 @@
 #include "backend/frontends/recording/recorder.h"
 
+#include <ATen/Context.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
