@@ -11,7 +11,7 @@ from cupola._compile import whole_attention
 from cupola._compile.fx_edits import example, hint_of
 from cupola._compile.saved_tensors import PACKED_DTYPES, bytes_of
 from cupola._torch_compat import OpOverload
-from cupola._torch_compat.aot_autograd import is_tangent
+from cupola._torch_compat.aot_autograd import inputs_updated_afterwards, is_tangent
 
 aten = torch.ops.aten
 MATMULS = aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default
@@ -34,7 +34,7 @@ def recompute_unpacked_weights(graph: Graph) -> None:
             are_inputs = all(x.op == "get_attr" or (x.op == "placeholder" and not is_tangent(x)) for x in sources)
             is_packed = are_inputs and any(example(source).dtype in PACKED_DTYPES for source in sources)
             if is_packed and sum(map(bytes_of, sources)) < bytes_of(operand):
-                _recompute(work)
+                _recompute(graph, work)
 
 
 def recompute_masks(graph: Graph) -> None:
@@ -45,7 +45,7 @@ def recompute_masks(graph: Graph) -> None:
         for mask in filter(None, arguments[whole_attention.MASKS]):
             work, sources = _making_of(mask, scores)
             if sum(bytes_of(x) for x in sources if _elements_of(x) >= scores) <= bytes_of(mask):
-                _recompute(work)
+                _recompute(graph, work)
 
 
 def _making_of(result: Node, fewest_elements: int = 0) -> tuple[set[Node], set[Node]]:
@@ -86,6 +86,7 @@ def _elements_of(node: Node) -> int:
     return 0 if _has_parts(node) else hint_of(example(node).numel())
 
 
-def _recompute(nodes: set[Node]) -> None:
-    for node in nodes:
+def _recompute(graph: Graph, nodes: set[Node]) -> None:
+    """An input that is overwritten afterwards cannot be saved, so what reads it may have to be."""
+    for node in nodes.difference(*(x.users for x in inputs_updated_afterwards(graph))):
         node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
