@@ -1,4 +1,4 @@
-"""Expands the wrappers that AOTAutograd puts around a call that writes to its arguments.
+"""Expands the wrappers that AOTAutograd puts around a call that writes to its arguments, or has other effects.
 
 A wrapper clones what is written, and returns the clones. Expanded, that needs no Python when it runs, and
 backend/passes/write_in_place.cpp can drop the clones.
@@ -12,9 +12,9 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from cupola._compile.host import is_in_dispatcher, launch_triton_kernel
-from cupola._torch_compat import clone_preserve_strides, pytree, schema_of
+from cupola._torch_compat import OpOverload, clone_preserve_strides, pytree, schema_of
 from cupola._torch_compat.higher_order import auto_functionalize as wrappers
-from cupola._torch_compat.higher_order import triton_kernel_wrapper_functional
+from cupola._torch_compat.higher_order import triton_kernel_wrapper_functional, with_effects
 
 aten = torch.ops.aten
 UNINITIALIZED = aten.empty.memory_format, aten.empty_like.default, aten.empty_strided.default, aten.new_empty.default
@@ -37,6 +37,21 @@ def expand_wrappers(graph: Graph) -> None:
     for wrapper in wrappers_in(graph):
         if is_in_dispatcher(wrapper.args[0]):
             _Unwrapping(wrapper).run()
+    for wrapper in graph.find_nodes(op="call_function", target=with_effects):
+        _unwrap_effect(wrapper)
+
+
+def _unwrap_effect(wrapper: Node) -> None:
+    """A call with no result keeps its place in a Trace by itself, so its token only has to be passed on."""
+    token, op, *args = wrapper.args
+    if not isinstance(op, OpOverload) or op.namespace != "aten" or schema_of(op).returns:
+        return
+    if any(user.args[1:] != (0,) for user in wrapper.users):
+        return
+    for user in list(wrapper.users):
+        user.replace_all_uses_with(token)
+        wrapper.graph.erase_node(user)
+    wrapper.target, wrapper.args, wrapper.meta["val"] = op, tuple(args), None
 
 
 class _Unwrapping:

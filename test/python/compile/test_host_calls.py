@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import cupola
 from cupola._compile.backend import parse_options
 from cupola._compile.trace import translate
 from python.helpers import check, compiled
@@ -34,6 +35,19 @@ def test_ops_with_effects_run_in_order(capfd):
 
     assert compiled(program)(torch.zeros(2)).tolist() == [1, 1]
     assert capfd.readouterr().out.split() == ["first", "second"]
+    assert cupola.explain(program, (torch.zeros(2),)).library_calls == ["aten::_print"] * 2
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="AOTAutograd drops the check")
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_singular_matrix_raises(trains):
+    def program(x):
+        return torch.linalg.inv(x * 2)
+
+    run = compiled(program)
+    check(program, (torch.eye(3).requires_grad_(trains),))
+    with pytest.raises(torch.linalg.LinAlgError, match="singular"):
+        run(torch.zeros(3, 3, requires_grad=trains))
 
 
 def test_sparse_values_pass_through():
