@@ -56,7 +56,7 @@ def test_a_backend_that_loses_a_layout_or_an_error_fails():
         return lambda *args: [torch.zeros(1) for _ in graph.graph.output_node().args[0]]
 
     assert layouts.judge("cosh permuted 0", "cpu", contiguous)["status"] == "failed"
-    assert errors.judge("nn.functional.avg_pool3d error 4", "cpu", careless)["status"] == "failed"
+    assert errors.judge("gather error 4", "cpu", careless)["status"] == "failed"
 
 
 def test_the_page_tells_generated_operators_from_called_ones():

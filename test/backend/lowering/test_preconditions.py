@@ -59,6 +59,8 @@ def test_eagers_own_error_is_raised(device, name):
         REJECTED[name](*args)
     with pytest.raises(eagers.type) as ours:
         compiled(REJECTED[name])(*args)
+    if isinstance(ours.value, torch._dynamo.exc.TorchRuntimeError) and torch.__version__ >= "2.12":
+        pytest.skip("this torch's fake tensors reject the call before any backend sees it")
     assert str(ours.value).splitlines()[0] == str(eagers.value).splitlines()[0]
 
 

@@ -17,7 +17,10 @@ def operands(device, trains=True):
     return [torch.randn(2, 2, 5, 8, device=device, requires_grad=trains) for _ in range(3)]
 
 
-@pytest.mark.parametrize("kind", ["plain", "biased", "three axes"])
+eager_fuses_three_axes = pytest.mark.skipif(torch.__version__ >= "2.16", reason="eager fuses it too, and so raises")
+
+
+@pytest.mark.parametrize("kind", ["plain", "biased", pytest.param("three axes", marks=eager_fuses_three_axes)])
 def test_operands_may_be_updated_afterwards(kind, device):
     def program(x, bias):
         x = x * 2
