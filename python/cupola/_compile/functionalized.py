@@ -43,7 +43,8 @@ def expand_wrappers(graph: Graph) -> None:
 
 def _unwrap_effect(wrapper: Node) -> None:
     """A call with no result keeps its place in a Trace by itself, so its token only has to be passed on."""
-    token, op, *args = wrapper.args
+    arguments: Any = wrapper.args
+    token, op, *args = arguments
     if not isinstance(op, OpOverload) or op.namespace != "aten" or schema_of(op).returns:
         return
     if any(user.args[1:] != (0,) for user in wrapper.users):
