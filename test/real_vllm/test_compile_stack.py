@@ -61,7 +61,8 @@ def serve(checkpoint, run_script):
 
 def test_ranges_and_sizes_compile_once_and_reload_by_handle(serve):
     compilation = {"compile_sizes": [1], "compile_ranges_endpoints": [8]}
-    cold, warm = (serve("llama", compilation) for _ in range(2))
+    # vLLM 0.36 keeps no handles for a model that it takes from transformers, and prefers a bundle to them.
+    cold, warm = (serve("qwen3", compilation, VLLM_USE_MEGA_AOT_ARTIFACT="0") for _ in range(2))
 
     assert cold["vllm"]["num_piecewise_capturable_graphs_seen"] == TINY.layers + 1
     assert cold["vllm"]["num_backend_compilations"] == 3 * (TINY.layers + 1)
