@@ -40,7 +40,7 @@ def test_the_page_runs_and_gives_eagers_logits(tmp_path, monkeypatch):
         exec(block, names)
     model, ids = names["model"], names["ids"]
     expected = model(torch.cat([ids, model(ids).logits[:, -1:].argmax(-1)], 1)).logits[:, -1:]
-    torch.testing.assert_close(names["result"]["logits"], expected, atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(names["logits"], expected, atol=1e-3, rtol=1e-4)
     assert names["token"] == expected.argmax(-1)
     with pytest.raises((IndexError, RuntimeError), match="out of"):
         names["decode"](names["token"], torch.tensor([128]))

@@ -1,5 +1,7 @@
 """A model from transformers, saved with its cache by each route, generates eager's tokens."""
 
+import inspect
+
 import pytest
 import torch
 from torch.export import Dim
@@ -56,11 +58,13 @@ def test_a_static_cache_is_shared_by_a_strict_and_a_non_strict_export(module, tm
 
 def test_a_dynamic_cache_is_taken_and_returned(module, tmp_path, device):
     executorch.register_dynamic_cache_export_support()
+    # Later releases of transformers have the shorter name.
+    name = "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"
     with torch.no_grad():
-        filled = module(PROMPTS[0], use_cache=True).past_key_values
+        filled = module(PROMPTS[0], use_cache=True)[name]
 
     def exported(ids, cache, shapes):
-        arguments = {"input_ids": ids, "past_key_values": cache, "use_cache": True}
+        arguments = {"input_ids": ids, name: cache, "use_cache": True}
         return torch.export.export(module, (), arguments, dynamic_shapes=dict(zip(arguments, shapes, strict=True)))
 
     past = [{2: Dim.DYNAMIC}]
@@ -72,7 +76,7 @@ def test_a_dynamic_cache_is_taken_and_returned(module, tmp_path, device):
     }
     cupola.save(programs, tmp_path / "model")
     model = cupola.load(tmp_path / "model", device=device)
-    assert model.entry("decode").arguments[1].name == "past_key_values['key_cache'][0]"
+    assert model.entry("decode").arguments[1].name == f"{name}['key_cache'][0]"
     result = {}
 
     def start(ids):
@@ -80,7 +84,7 @@ def test_a_dynamic_cache_is_taken_and_returned(module, tmp_path, device):
         return result["logits"]
 
     def step(token, _position):
-        result.update(model.entry("decode")(token, result["past_key_values"], True))
+        result.update(model.entry("decode")(token, result[name], True))
         return result["logits"]
 
     check_generation(module, device, start, step)
