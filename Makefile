@@ -118,8 +118,9 @@ fuzz: build/fuzz_reader
 	for sample in build/corpus/*.cupola; do grep -ao '{"device":"[a-z]*",".*]}' $$sample > $$sample.json; done
 	cd build && ./fuzz_reader -max_total_time=$(FUZZ_SECONDS) -timeout=5 -print_final_stats=1 corpus
 
+# A torch that we install gets NumPy too, or each import of it warns.
 environment:
-	@$(PROVIDE) 'torch=$(TORCH)' 'setuptools=setuptools>=70.1' cmake ninja
+	@$(PROVIDE) 'torch=$(TORCH)' torch=numpy 'setuptools=setuptools>=70.1' cmake ninja
 
 build/build.ninja: | environment
 	cmake -S . -B build -G Ninja -DPython_EXECUTABLE=$(CURDIR)/$(PYTHON)
