@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -36,6 +37,17 @@ def torch_requirement() -> str:
             return f"torch=={major}.{minor}.*"
     return "torch>=2.11"
 
+
+def check_setuptools() -> None:
+    """With --no-build-isolation pip ignores what pyproject.toml requires, and Python 3.11 comes with setuptools 65."""
+    reads_pyproject = int(importlib.metadata.version("setuptools").split(".")[0]) >= 61
+    makes_wheels = importlib.util.find_spec("setuptools.command.bdist_wheel") or importlib.util.find_spec("wheel")
+    if not (reads_pyproject and makes_wheels):
+        sys.exit("cupola: this setuptools is too old for the build; run `pip install 'setuptools>=70.1'`")
+
+
+if {"dist_info", "bdist_wheel", "editable_wheel"} & set(sys.argv):
+    check_setuptools()
 
 # `make build` has put the libraries in python/cupola already, so `make develop` sets this.
 prebuilt = os.environ.get("CUPOLA_PREBUILT") == "1"
