@@ -14,7 +14,7 @@ UNITS = $(filter-out test/host_cuda/prelude/% $(GROUPED),$(filter %.cpp,$(SOURCE
 GROUPS = $(shell find build/CMakeFiles -path '*/Unity/*.cxx')
 GROUPED = $(patsubst $(CURDIR)/%,%,$(shell cut -s -d '"' -f 2 $(GROUPS) /dev/null))
 
-.PHONY: demo test test-newest test-long bench sanitize sanitize-address sanitize-thread sanitize-cuda fuzz test-vllm test-vllm-stack test-vllm-engine vllm-environment build develop environment lint lint-tools format tidy clean
+.PHONY: demo test test-newest test-long test-installs bench sanitize sanitize-address sanitize-thread sanitize-cuda fuzz test-vllm test-vllm-stack test-vllm-engine vllm-environment build develop environment lint lint-tools format tidy clean
 
 demo:
 	@python3 tools/logged.py build/demo.log $(MAKE) build develop TARGETS='cupola cupola_python'
@@ -58,6 +58,10 @@ sanitize-cuda: build develop
 test-long: build develop
 	@$(PROVIDE) pytest numpy 'transformers=transformers==5.17.*' timm accelerate peft
 	$(RUN) -m pytest -q $(PYTEST_ARGS) $(wildcard test/long/*.py)
+
+test-installs: environment
+	@$(PROVIDE) pytest numpy
+	MAX_JOBS=$(JOBS) $(PYTHON) -m pytest -q $(PYTEST_ARGS) test/installs.py
 
 DEVICE ?= $(shell $(PYTHON) -c 'import torch; print("cuda" if torch.cuda.is_available() else "cpu")')
 
