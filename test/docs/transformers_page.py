@@ -16,14 +16,15 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def follow(monkeypatch):
     monkeypatch.setattr(CompileConfig, "_compile_all_devices", True)  # Or transformers skips it on a CPU.
     names, judged, programs = {"__name__": __name__}, [], cupola.stats()["programs_built"]
+    judges = {".generate(": generation, ".train()": training, "cupola.save(": export, ".aot_compile(": export}
     for block in snippets.run("docs/transformers.md", names):
         built, programs = cupola.stats()["programs_built"] - programs, cupola.stats()["programs_built"]
-        for mark, judge in {".generate(": generation, ".train()": training, "cupola.save(": export}.items():
+        for mark, judge in judges.items():
             if mark in block:
                 judge(names, built)
                 judged.append(judge)
         torch.compiler.reset()  # Or the next example may find its graphs compiled.
-    assert judged == [generation, generation, training, training, export]
+    assert judged == [generation, generation, training, training, export, export]
 
 
 def fresh(names):
@@ -56,4 +57,4 @@ def export(names, _built):
     with torch.no_grad():
         expected = fresh(names)(names["prompt"].input_ids).logits
     slack = 1e-3 if names["dtype"] == torch.float32 else 0.5
-    torch.testing.assert_close(names["logits"], expected, atol=slack, rtol=1e-3)
+    torch.testing.assert_close(names.pop("logits"), expected, atol=slack, rtol=1e-3)
