@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -103,10 +104,14 @@ def main(words: Sequence[str] | None = None) -> int:
     arguments = parse(words)
     try:
         status: int = arguments.run(arguments)
+        sys.stdout.flush()
     except RuntimeError as error:
         if arguments.json:
             print(json.dumps({"error": str(error)}))
         print(error, file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit raises it again.
         return 1
     return status
 

@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -91,3 +94,12 @@ def test_help_and_mistakes(line, status, words, folder, capsys):
         main(line.split())
     assert stop.value.code == status
     assert words in "".join(capsys.readouterr())
+
+
+def test_a_closed_pipe_gives_no_traceback(folder):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        done = subprocess.run([sys.executable, "-m", "cupola", "cache"], stdout=pipe, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 1
+    assert "BrokenPipeError" not in done.stderr
