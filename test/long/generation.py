@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 import sys
 
 import pytest
@@ -31,6 +32,10 @@ def test_cpp_generates_eagers_tokens(name, program, device, tmp_path):
     expected = told["eager's tokens"].split()
     assert len(expected) > 8
     assert run(program, *told["arguments"].split(), env=bare).split() == expected
+    for word, complaint in [("sky", "not a whole number: sky\n"), ("999999", "index out of range\n")]:
+        if word == "sky" or device == "cpu":  # On a GPU a bad index asserts.
+            done = subprocess.run([program, tmp_path / "model", "4", "0", word], capture_output=True, text=True)
+            assert (done.returncode, done.stderr) == (1, complaint)
 
 
 def test_the_page_runs_and_gives_eagers_logits(tmp_path, monkeypatch):

@@ -7,12 +7,14 @@
 #include <cupola/cuda_graph.h>
 #endif
 
+#include <charconv>
 #include <chrono>
 #include <functional>
 #include <iostream>
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace {
@@ -37,15 +39,23 @@ int64_t positions_in_cache(const cupola::Model& model) {
   throw std::runtime_error("the model has no cache of keys and values");
 }
 
+int64_t number(std::string_view word) {
+  int64_t value = 0;
+  const char* const last = word.data() + word.size();
+  const auto [end, error] = std::from_chars(word.data(), last, value);
+  if (error != std::errc() || end != last) throw std::runtime_error("not a whole number: " + std::string(word));
+  return value;
+}
+
 }  // namespace
 
 int main(int count, char** words) try {
   if (count < 5) throw std::runtime_error("usage: generate MODEL.cupola MOST_TOKENS END_ID PROMPT_ID...");
   const cupola::Model prefill = cupola::load(words[1]);
-  const int64_t most = std::stoll(words[2]);
-  const int64_t end = std::stoll(words[3]);
+  const int64_t most = number(words[2]);
+  const int64_t end = number(words[3]);
   std::vector<int64_t> prompt;
-  for (int k = 4; k < count; ++k) prompt.push_back(std::stoll(words[k]));
+  for (int k = 4; k < count; ++k) prompt.push_back(number(words[k]));
   const auto length = std::ssize(prompt);
   if (const int64_t room = positions_in_cache(prefill) - length; most < 1 || most > room) {
     throw std::runtime_error("MOST_TOKENS must be from 1 to " + std::to_string(room) + ", which fills the cache");
@@ -69,6 +79,9 @@ int main(int count, char** words) try {
   const std::chrono::duration<double, std::milli> time = std::chrono::steady_clock::now() - start;
   if (steps > 0) std::cerr << time.count() / static_cast<double>(steps) << " ms for each token\n";
   return 0;
+} catch (const c10::Error& error) {
+  std::cerr << error.what_without_backtrace() << '\n';
+  return 1;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;
