@@ -1,5 +1,6 @@
 """Every Python snippet of the docs runs. A page's fixture gives the names that it leaves to the reader."""
 
+import os
 import re
 import subprocess
 import sys
@@ -106,3 +107,14 @@ def test_a_build_s_output_goes_to_its_log_unless_it_fails(status, tmp_path):
     assert (done.returncode, log.read_text()) == (status, "[1/2] compiling\n")
     assert str(log) in done.stderr
     assert ("compiling" in done.stdout + done.stderr) == bool(status)
+
+
+def test_a_terminal_shows_the_build_s_progress_on_one_line(tmp_path):
+    command = [sys.executable, ROOT / "tools/logged.py", tmp_path / "log", "printf", r"[1/2] a.cpp\n[2/2] b.cpp\n"]
+    ours, theirs = os.openpty()
+    with open(ours, "rb", buffering=0) as screen, open(theirs, "wb") as terminal:
+        subprocess.run(command, stderr=terminal, check=True)
+        os.write(theirs, b"$ \n")  # Where the shell's prompt would be.
+        screen.readline()
+        shown = screen.readline().decode().rstrip()
+    assert shown.split("\r\033[K") == ["", "cupola: building 1/2", "cupola: building 2/2", "$"]
