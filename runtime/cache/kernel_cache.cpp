@@ -1,5 +1,6 @@
 #include "runtime/cache/kernel_cache.h"
 
+#include <algorithm>
 #include <map>
 
 #include "ir/error.h"
@@ -50,7 +51,9 @@ void compile(Missing& kernel) {
   }
 }
 
-void compile_all(const std::vector<Missing*>& kernels) {
+void compile_all(std::vector<Missing*> kernels) {
+  // The longest go first, so that no core is left with one of them at the end.
+  std::ranges::stable_sort(kernels, std::greater(), [](const Missing* kernel) { return kernel->source->body.size(); });
   log_message(LogLevel::Info, "kernels to compile: {}", kernels.size());
   for (const Missing* kernel : kernels) log_message(LogLevel::Debug, "compiling {}", name_of(*kernel->source));
   Progress progress("compiling kernels", kernels.size());
@@ -144,7 +147,7 @@ void load_kernels(std::span<KernelRequest> requests) {
       ++entry;
     }
   }
-  if (!to_compile.empty()) compile_all(to_compile);
+  if (!to_compile.empty()) compile_all(std::move(to_compile));
   for (const auto& [key, kernel] : missing) {
     if (kernel.error) report(kernel);
     load(key, kernel);

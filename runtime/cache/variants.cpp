@@ -7,6 +7,15 @@
 #include "runtime/support/files.h"
 
 namespace cupola {
+namespace {
+
+[[noreturn]] void rethrow_as_kernel_failure() try { throw; } catch (const Error& error) {
+  throw KernelFailure(error.what());
+} catch (const std::logic_error& bug) {
+  throw KernelFailure(bug.what());
+}
+
+}  // namespace
 
 const Variant* Variants::find(const Schedule& schedule) const {
   const std::lock_guard lock(mutex_);
@@ -19,28 +28,34 @@ const Variant* Variants::add(Variant variant) {
   return &variants_.emplace_back(std::move(variant));
 }
 
-std::vector<const Variant*> build_variants(std::span<const VariantRequest> requests) try {
-  std::vector<const Variant*> answers;
+VariantRequest::VariantRequest(Variants& variants, Schedule schedule) try
+    : variants(&variants),
+      schedule(std::move(schedule)),
+      built(variants.find(this->schedule)),
+      source(built ? KernelSource() : print_kernel(variants.kernel(), this->schedule, variants.device()->target())),
+      text_checksum(built ? built->text_checksum : checksum(source.text())) {
+} catch (...) {
+  rethrow_as_kernel_failure();
+}
+
+std::vector<const Variant*> build_variants(std::vector<VariantRequest> requests) try {
   std::vector<KernelRequest> missing;
-  for (const auto& [variants, schedule] : requests) {
-    if (answers.emplace_back(variants->find(schedule))) continue;
-    missing.push_back({variants->device(), print_kernel(variants->kernel(), schedule, variants->device()->target())});
+  for (VariantRequest& request : requests) {
+    if (!request.built) missing.push_back({request.variants->device(), std::move(request.source)});
   }
   load_kernels(missing);
 
-  auto next = missing.begin();
-  for (size_t i = 0; i < requests.size(); ++i) {
-    if (answers[i]) continue;
+  std::vector<const Variant*> answers;
+  for (auto next = missing.begin(); VariantRequest & request : requests) {
+    if (answers.emplace_back(request.built)) continue;
     auto& [device, source, module] = *next++;
-    answers[i] = requests[i].variants->add({requests[i].schedule, std::move(source.parameters),
+    answers.back() = request.variants->add({std::move(request.schedule), std::move(source.parameters),
                                             std::move(source.phases), std::move(module), source.workspace_bytes,
-                                            checksum(source.text()), std::move(source.tensor_maps)});
+                                            request.text_checksum, std::move(source.tensor_maps)});
   }
   return answers;
-} catch (const Error& error) {
-  throw KernelFailure(error.what());
-} catch (const std::logic_error& bug) {
-  throw KernelFailure(bug.what());
+} catch (...) {
+  rethrow_as_kernel_failure();
 }
 
 }  // namespace cupola

@@ -46,12 +46,18 @@ class Variants {
   std::list<Variant> variants_;
 };
 
+// A variant that is there already, or else its text.
 struct VariantRequest {
-  Variants* variants = nullptr;
+  VariantRequest(Variants& variants, Schedule schedule);
+
+  Variants* variants;
   Schedule schedule;
+  const Variant* built;
+  KernelSource source;
+  uint64_t text_checksum;
 };
 
 // Gives the variant for each request. Those that are new are compiled together.
-std::vector<const Variant*> build_variants(std::span<const VariantRequest> requests);
+std::vector<const Variant*> build_variants(std::vector<VariantRequest> requests);
 
 }  // namespace cupola

@@ -125,6 +125,8 @@ std::vector<std::string> flags_for(const Target& target, bool exact_reads) {
   std::vector<std::string> flags = compiler_flags(target);
   flags.push_back("--gpu-architecture=" + nvrtc().name_for(target) + (target.has_warp_groups ? "a" : ""));
   flags.emplace_back("--ptxas-options=-v");
+  // NVRTC parses one text at a time, whatever the number of threads, and these shorten that.
+  flags.insert(flags.end(), {"--minimal", "--disable-warnings"});
   if (exact_reads) flags.emplace_back("-DEXACT_READS");
   return flags;
 }

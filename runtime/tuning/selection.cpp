@@ -20,11 +20,11 @@ std::vector<Schedule> candidate_schedules(const Demand& demand, const TuningPoli
 }
 
 // The first variant's text stands for the kernel, so a model's repeated layers share one job.
-std::string autotune_key(const Demand& demand, const Variant& first, const std::vector<Schedule>& schedules) {
+std::string autotune_key(const Demand& demand, uint64_t first_text, const std::vector<Schedule>& schedules) {
   const Kernel& kernel = demand.variants->kernel();
   const Sizes symbols = demand.situation.sizes;
   const Device& device = *demand.variants->device();
-  std::string key = fmt::format("{}\n{:x}", device.fingerprint(), first.text_checksum);
+  std::string key = fmt::format("{}\n{:x}", device.fingerprint(), first_text);
   for (const Index& extent : extents_of(kernel)) key += fmt::format(" {}", size_class(extent.evaluate(symbols)));
   for (const Schedule& schedule : schedules) {
     const ScheduleDescription description = describe(kernel, schedule, device.target(), symbols);
@@ -36,31 +36,25 @@ std::string autotune_key(const Demand& demand, const Variant& first, const std::
 }  // namespace
 
 std::vector<Selection> select_variants(std::span<const Demand> demands, const TuningPolicy& policy) {
-  std::vector<std::vector<Schedule>> schedules;
-  std::vector<VariantRequest> requests;
-  for (const Demand& demand : demands) {
-    requests.push_back({demand.variants, schedules.emplace_back(candidate_schedules(demand, policy)).front()});
-  }
-  const std::vector<const Variant*> firsts = build_variants(requests);
-
   std::vector<Selection> selections(demands.size());
+  std::vector<VariantRequest> requests;
   std::vector<Selection*> askers;
-  requests.clear();
   for (size_t i = 0; i < demands.size(); ++i) {
-    Selection& selection = selections[i];
-    if (schedules[i].size() == 1) {
-      selection.candidates = {firsts[i]};
-      continue;
+    Variants& variants = *demands[i].variants;
+    const std::vector<Schedule> schedules = candidate_schedules(demands[i], policy);
+    VariantRequest first(variants, schedules.front());
+    std::optional<size_t> winner = 0;
+    if (schedules.size() > 1) {
+      selections[i].autotune_key = autotune_key(demands[i], first.text_checksum, schedules);
+      winner = cached_autotune_result(selections[i].autotune_key, schedules.size());
     }
-    selection.autotune_key = autotune_key(demands[i], *firsts[i], schedules[i]);
-    const std::optional<size_t> winner = cached_autotune_result(selection.autotune_key, schedules[i].size());
-    for (size_t k = 0; k < schedules[i].size(); ++k) {
-      if (winner && k != winner) continue;
-      requests.push_back({demands[i].variants, schedules[i][k]});
-      askers.push_back(&selection);
+    if (winner.value_or(0) == 0) requests.push_back(std::move(first));
+    for (size_t k = 1; k < schedules.size(); ++k) {
+      if (winner.value_or(k) == k) requests.emplace_back(variants, schedules[k]);
     }
+    askers.resize(requests.size(), &selections[i]);
   }
-  const std::vector<const Variant*> candidates = build_variants(requests);
+  const std::vector<const Variant*> candidates = build_variants(std::move(requests));
   for (size_t i = 0; i < candidates.size(); ++i) askers[i]->candidates.push_back(candidates[i]);
   return selections;
 }
