@@ -15,9 +15,19 @@ int block_queries_for(const AttentionBuilder& attention) {
   return attention.has_few_queries() ? 1 : attention.group() <= 4 ? 32 : 16;
 }
 
+// For one of its kernels torch pads a mask's rows and cuts the padding off again, which would hide what it is made of.
+Value without_padding(Value mask) {
+  if (!mask.node().rearranges() || !mask.operand(0).node().is<node::Concat>()) return mask;
+  const int axis = mask.operand(0).node().as<node::Concat>().axis;
+  const Value first = mask.operand(0).operand(0);
+  std::vector<Index> at = mask.node().as<node::Reindex>().coordinates;
+  if (!is_nonnegative(first.size(axis) - 1 - at[axis])) return mask;
+  return mask.builder().reindex(first, mask.sizes(), std::move(at));
+}
+
 Value term_of(const Site& s, int position, const Shape& sizes) {
   s.require_broadcast(s.traced(position).sizes, sizes);
-  const Value mask = expand(s.tensor(position), sizes);
+  const Value mask = without_padding(expand(s.tensor(position), sizes));
   if (mask.dtype() == DType::Bool) return where(mask, s.literal(0, DType::F32), s.literal(-kInfinity, DType::F32));
   decline_if(!is_half(mask.dtype()) && mask.dtype() != DType::F32);
   return mask.to(DType::F32);

@@ -1,59 +1,98 @@
 #include "backend/lowering/attention/shared_bias.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "backend/lowering/assumptions.h"
+#include "backend/lowering/attention/diagonals.h"
 #include "backend/lowering/formulas.h"
 #include "backend/lowering/variation.h"
 
 namespace cupola::lowering {
 namespace {
 
+constexpr AxisSet kQueriesAndKeys = 0b1100;
 constexpr AxisSet kAllButBatch = 0b1110;
 constexpr int64_t kFewestSharers = 4;
 constexpr int64_t kMostBiasBytes = 16 << 20;
 constexpr int kDeepestBias = 8;
+constexpr int kCostOfLoad = 8;
 
-bool looks_up(Value x, int depth) {
+bool looks_up(const Node& node) { return node.is<node::Reindex>() && !node.rearranges(); }
+
+bool is_dear(const Node& node) {
+  return looks_up(node) || (node.is<node::Map>() && cost_of(node.as<node::Map>().op) > kCostOfLoad);
+}
+
+bool takes(Value x, bool (*is_wanted)(const Node&), int depth) {
   const Node& node = x.node();
-  if (node.is<node::Reindex>() && !node.rearranges()) return true;
+  if (is_wanted(node)) return true;
   if (depth == 0 || !node.is<node::Map, node::Reindex>()) return false;
-  return std::ranges::any_of(node.operands, [&](NodeId id) { return looks_up({&x.builder(), id}, depth - 1); });
+  return std::ranges::any_of(node.operands, [&](NodeId id) { return takes({&x.builder(), id}, is_wanted, depth - 1); });
 }
 
-Value stored_for_batch(const Site& s, Value x) {
-  const Value one = s.builder().slice(x, 0, 0, 1);
-  if (!is_at_most(s, product(one.sizes()) * size_of(x.dtype()), kMostBiasBytes)) return x;
-  return expand(s.values().stored(one), x.sizes());
+Value unmoved(Value x) { return x.node().rearranges() ? x.operand(0) : x; }
+
+bool widens(Value x) { return x.node().maps(Op::Cast) && size_of(x.dtype()) > size_of(x.operand(0).dtype()); }
+
+// It may join a bias with a mask, which has to stay in sight.
+bool joins(Value x) { return x.node().maps(Op::Add) || x.node().maps(Op::Where) || x.node().maps(Op::Cast); }
+
+// The value once for each place along the axes on which it varies.
+Value without_repeats(Value x) {
+  const AxisSet varying = varying_axes(x);
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if ((varying >> axis & 1) == 0) x = x.builder().slice(x, axis, 0, 1);
+  }
+  return x;
 }
 
-// Gives x itself if nothing in it is stored.
-Value with_stored_parts(const Site& s, Value x, int depth) {
-  if (depth == 0 || !is_float(x.dtype()) || !looks_up(x, depth)) return x;
-  const bool is_moved = x.node().rearranges();
-  const Value source = is_moved ? x.operand(0) : x;
-  const bool casts = source.node().maps(Op::Cast);
-  const bool widens = casts && size_of(source.dtype()) > size_of(source.operand(0).dtype());
-  if (varying_axes(x) == kAllButBatch && !widens) return stored_for_batch(s, x);
-  if (!casts && !source.node().maps(Op::Add) && !source.node().maps(Op::Where)) return x;
+// Gives nothing for a part that it leaves alone.
+using Replace = std::function<Value(Value part)>;
+
+// Gives x itself if no part is replaced.
+Value with_parts_replaced(Value x, const Replace& replace, int depth) {
+  if (depth == 0 || !is_float(x.dtype()) || !takes(x, is_dear, kDeepestBias)) return x;
+  if (const Value replaced = replace(x)) return replaced;
+  const Value source = unmoved(x);
+  if (!joins(source)) return x;
 
   std::vector<Value> operands;
   bool has_changed = false;
   for (int position = 0; position < std::ssize(source.node().operands); ++position) {
     Value operand = expand(source.operand(position), source.sizes());
-    if (is_moved) operand = s.builder().reindex(operand, x.sizes(), x.node().as<node::Reindex>().coordinates);
-    has_changed |= operands.emplace_back(with_stored_parts(s, operand, depth - 1)).id() != operand.id();
+    if (source.id() != x.id())
+      operand = x.builder().reindex(operand, x.sizes(), x.node().as<node::Reindex>().coordinates);
+    has_changed |= operands.emplace_back(with_parts_replaced(operand, replace, depth - 1)).id() != operand.id();
   }
   if (!has_changed) return x;
-  return casts ? operands[0].to(x.dtype()) : s.builder().map(source.node().as<node::Map>().op, operands);
+  const Op op = source.node().as<node::Map>().op;
+  return op == Op::Cast ? operands[0].to(x.dtype()) : x.builder().map(op, operands);
+}
+
+Value by_distance(const Site& s, Value x) {
+  const bool is_square = (varying_axes(x) & kQueriesAndKeys) == kQueriesAndKeys;
+  if (!is_square || joins(unmoved(x)) || !is_constant_along_diagonals(x)) return {};
+  if (is_at_most(s, x.size(2), 0) || is_at_most(s, x.size(3), 0)) return {};
+  const Value diagonals = diagonals_of(x);
+  return from_diagonals(expand(s.values().stored(without_repeats(diagonals)), diagonals.sizes()), x.sizes());
+}
+
+Value once_for_batch(const Site& s, Value x) {
+  if (varying_axes(x) != kAllButBatch || widens(unmoved(x)) || !takes(x, looks_up, kDeepestBias)) return {};
+  const Value one = without_repeats(x);
+  if (!is_at_most(s, product(one.sizes()) * size_of(x.dtype()), kMostBiasBytes)) return x;
+  return expand(s.values().stored(one), x.sizes());
 }
 
 }  // namespace
 
 Value with_shared_bias_stored(const Site& s, Value term) {
-  const Index batch = term.size(0);
-  if (!s.runs_gpu_kernels() || !is_known_at_entry(s.builder().graph(), batch)) return term;
-  return value_of(s, batch) < kFewestSharers ? term : with_stored_parts(s, term, kDeepestBias);
+  const auto is_known = [&](const Index& size) { return is_known_at_entry(s.builder().graph(), size); };
+  if (is_known(term.size(2)) && is_known(term.size(3)))
+    term = with_parts_replaced(term, std::bind_front(by_distance, std::cref(s)), kDeepestBias);
+  if (!s.runs_gpu_kernels() || !is_known(term.size(0)) || value_of(s, term.size(0)) < kFewestSharers) return term;
+  return with_parts_replaced(term, std::bind_front(once_for_batch, std::cref(s)), kDeepestBias);
 }
 
 }  // namespace cupola::lowering

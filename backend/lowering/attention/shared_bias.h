@@ -4,8 +4,9 @@
 
 namespace cupola::lowering {
 
-// `term` is added to the scores, and has their sizes. If it looks up a bias for each head that a whole batch shares,
-// and the L2 cache could hold that, then this reads a stored copy: the look-ups would take longer than the attention.
+// `term` is added to the scores, and has their sizes. A bias that is looked up, or dear to compute, would take longer
+// than the attention. If it follows only the distance from query to key, this reads it from a table of distances.
+// Any other that a whole batch looks up, and that the L2 cache could hold, is read from a stored copy.
 Value with_shared_bias_stored(const Site& s, Value term);
 
 }  // namespace cupola::lowering

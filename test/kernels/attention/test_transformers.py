@@ -1,4 +1,4 @@
-"""In transformers' models, all attention is Cupola's and no mask is stored."""
+"""In transformers' models, all attention is Cupola's and no mask or bias is stored."""
 
 import pytest
 import torch
@@ -20,8 +20,8 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_padded_batch_stores_no_mask(name):
-    model, ids = MODELS[name]().bfloat16().eval(), torch.ones(3, LENGTH, dtype=torch.long)
-    mask = torch.arange(LENGTH) < torch.tensor([[LENGTH], [LENGTH - 40], [7]])
+    model, ids = MODELS[name]().bfloat16().eval(), torch.ones(4, LENGTH, dtype=torch.long)
+    mask = torch.arange(LENGTH) < torch.tensor([[LENGTH], [LENGTH - 40], [7], [LENGTH]])
 
     def encode(ids, mask):
         return model(input_ids=ids, attention_mask=mask, use_cache=False).last_hidden_state
@@ -30,6 +30,4 @@ def test_a_padded_batch_stores_no_mask(name):
         report = cupola.explain(encode, (ids, mask.long()), target="sm_90")
     assert [kernel.kind for kernel in report.kernels].count("attention") == 1
     assert set(report.library_calls) <= {"aten::mm", "aten::addmm"}
-    squares = {tensor for kernel in report.kernels for tensor in kernel.writes if f"{LENGTH}, {LENGTH}" in tensor}
-    buckets_and_bias = {f"i64[{LENGTH}, {LENGTH}]", f"bf16[{LENGTH}, {LENGTH}, 2]"}
-    assert squares == (buckets_and_bias if name == "t5" else set())
+    assert [tensor for kernel in report.kernels for tensor in kernel.writes if f"{LENGTH}, {LENGTH}" in tensor] == []

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "ir/graph/builder.h"
+
+namespace cupola::lowering {
+
+// Whether a term by batch, head, query and key is known to follow only the distance between the last two.
+bool is_constant_along_diagonals(Value term);
+
+// Of such a term: one element of each diagonal, and the term that those stand for.
+Value diagonals_of(Value term);
+Value from_diagonals(Value diagonals, const Shape& sizes);
+
+}  // namespace cupola::lowering
