@@ -131,9 +131,15 @@ ScalarId Inliner::keeping_checks(ScalarId value, const Index& address, const std
 ScalarId Inliner::compute_reindex(const Node& node, const Coordinates& at, ScalarId guard) {
   std::vector<ScalarId> indices;
   for (size_t i = 1; i < node.operands.size(); ++i) indices.push_back(read(node.operands[i], at, guard));
-  return keeping_checks(
-      read(node.operands[0], coordinates_at(node.as<node::Reindex>().coordinates, at, indices), guard), 0, indices,
-      guard);
+  Coordinates coordinates = coordinates_at(node.as<node::Reindex>().coordinates, at, indices);
+  // A gather by positions, as in the functions of flex attention, is a plain load.
+  for (Index& coordinate : coordinates) {
+    coordinate = substitute(coordinate, [&](const Atom& atom) {
+      const std::optional<Index> index = atom.is_variable(Role::Indirect) ? builder_.as_index(atom.id) : std::nullopt;
+      return index && is_nonnegative(*index) && is_nonnegative(atom.left - 1 - *index) ? index : std::nullopt;
+    });
+  }
+  return keeping_checks(read(node.operands[0], coordinates, guard), 0, indices, guard);
 }
 
 ScalarId Inliner::compute_concat(const Node& node, const Coordinates& at, ScalarId guard) {

@@ -19,6 +19,13 @@ bool has_packed_form(Op op) {
          op == Op::Max;
 }
 
+// Sizes count elements that exist, so in 64 bits only a huge constant could make it.
+bool cannot_wrap(const Index& index, DType dtype) {
+  const auto is_small = [](int64_t number) { return number >= INT32_MIN && number <= INT32_MAX; };
+  return is_small(index.offset()) && std::ranges::all_of(index.terms(), is_small, &Term::coefficient) &&
+         (dtype == DType::I64 || (is_small(index.range().low) && is_small(index.range().high)));
+}
+
 }  // namespace
 
 int KernelBuilder::buffer(const Buffer& buffer) {
@@ -74,7 +81,7 @@ ScalarId KernelBuilder::simplified(const Scalar& scalar) {
       if (is_nonnegative(scalar.index)) return literal(DType::Bool, {.integer = 1});
       return is_nonnegative(-scalar.index - 1) ? literal(DType::Bool, {}) : kNoScalar;
     case ScalarKind::Load: return is_always(scalar.guard, false) ? literal(scalar.dtype, {}) : kNoScalar;
-    case ScalarKind::Require: return is_always(scalar.operands[1], true) ? scalar.operands[0] : kNoScalar;
+    case ScalarKind::Require: return by_indices(scalar.operands[1]) == true ? scalar.operands[0] : kNoScalar;
     case ScalarKind::Map: return simplified_map(scalar);
     default: return kNoScalar;
   }
@@ -93,6 +100,44 @@ ScalarId KernelBuilder::simplified_map(const Scalar& scalar) {
     return narrow != kNoScalar ? narrow : packed(operands[0], scalar.dtype);
   }
   return kNoScalar;
+}
+
+// It is not folded into a literal, since a Where would then drop its other operand, and that one's checks.
+std::optional<bool> KernelBuilder::by_indices(ScalarId condition, int depth) const {
+  const Scalar& scalar = (*this)[condition];
+  if (scalar.kind == ScalarKind::Literal) return scalar.literal.integer != 0;
+  if (scalar.kind != ScalarKind::Map || depth == 0) return std::nullopt;
+  if (scalar.op == Op::And) {
+    const auto holds = [&](ScalarId operand) { return by_indices(operand, depth - 1) == true; };
+    return std::ranges::all_of(scalar.operands, holds) ? std::optional(true) : std::nullopt;
+  }
+  if (scalar.op != Op::Lt && scalar.op != Op::Le) return std::nullopt;
+  const std::optional<Index> left = as_index(scalar.operands[0], depth - 1);
+  const std::optional<Index> right = as_index(scalar.operands[1], depth - 1);
+  if (!left || !right) return std::nullopt;
+  const Index room = *right - *left - (scalar.op == Op::Lt ? 1 : 0);
+  return is_nonnegative(room) ? true : is_nonnegative(-room - 1) ? std::optional(false) : std::nullopt;
+}
+
+std::optional<Index> KernelBuilder::as_index(ScalarId id, int depth) const {
+  const Scalar& scalar = (*this)[id];
+  if ((scalar.dtype != DType::I32 && scalar.dtype != DType::I64) || depth == 0) return std::nullopt;
+  const auto operand = [&](int position) { return as_index(scalar.operands[position], depth - 1); };
+  const auto maps = [&](Op op) { return scalar.kind == ScalarKind::Map && scalar.op == op; };
+  std::optional<Index> index;
+  if (scalar.kind == ScalarKind::IndexValue && inputs_of(scalar).empty()) {
+    index = scalar.index;
+  } else if (scalar.kind == ScalarKind::Literal) {
+    index = scalar.literal.integer;
+  } else if (maps(Op::Cast)) {
+    index = operand(0);
+  } else if (maps(Op::Add) || maps(Op::Sub)) {
+    if (const auto a = operand(0), b = operand(1); a && b) index = maps(Op::Add) ? *a + *b : *a - *b;
+  } else if (maps(Op::Where)) {
+    const std::optional<bool> is_first = by_indices(scalar.operands[0], depth - 1);
+    if (const auto a = operand(1), b = operand(2); is_first && a && b) index = *is_first ? a : b;
+  }
+  return index && cannot_wrap(*index, scalar.dtype) ? index : std::nullopt;
 }
 
 // The 16-bit scalar that has exactly this F32 one's value, if there is one at hand.

@@ -9,6 +9,8 @@ namespace cupola {
 // Adds scalars to a kernel, each only once, and simplifies them in ways that change no bit.
 class KernelBuilder {
  public:
+  static constexpr int kDeepestIndex = 10;
+
   explicit KernelBuilder(Place place) : kernel_{.place = place} {}
 
   KernelBody& kernel() { return kernel_; }
@@ -23,6 +25,10 @@ class KernelBuilder {
   ScalarId nonnegative(const Index& index);
   // The conjunction of two guards, either of which may be kNoScalar.
   ScalarId both(ScalarId a, ScalarId b);
+  // The scalar's value, if it is made of indices by a few sums that cannot wrap.
+  std::optional<Index> as_index(ScalarId id, int depth = kDeepestIndex) const;
+  // A comparison's, if the ranges of such values settle it.
+  std::optional<bool> by_indices(ScalarId condition, int depth = kDeepestIndex) const;
   bool is_always(ScalarId condition, bool value) const;
 
  private:

@@ -172,6 +172,11 @@ std::string_view why_not_a_prologue(const LoopKernel& row) {
   const bool is_small = row.scalars.size() <= kMostScalarsInPrologue && row.columns.range().high <= kLongestPrologue;
   const bool is_norm = row.columns.constant() && has(row, ScalarKind::Reduce) && !has(row, ScalarKind::Total) &&
                        !has(row, ScalarKind::Sort);
+  const auto sums_exponentials = [](const Scalar& each) {
+    return each.kind == ScalarKind::Reduce && each.fold == Fold::ExpSum;
+  };
+  if (std::ranges::any_of(row.scalars, sums_exponentials))
+    return "a prologue would add its exponentials in another order";
   return is_small && is_norm ? "" : "it is too much work for every block of the matmul to repeat";
 }
 

@@ -20,6 +20,8 @@ constexpr double kCheap = 14;
 constexpr double kRereadAllowance = 1.25;
 // Every block of a matmul computes its activation again: this many instructions for a column hide behind the weight's.
 constexpr double kCheapForAllTokens = 256;
+// Fewer are not worth a launch.
+constexpr double kFewestGatheredAhead = 2048;
 
 bool is_elementwise(const Node& node) { return node.is<node::Map, node::Require>(); }
 
@@ -60,6 +62,7 @@ struct Demand {
   bool from_another_device = false;
   bool only_in_weights = true;  // Every path ends in the weight of a matmul.
   double tokens = 0;            // Of the matmuls whose activation it is.
+  bool meets_product = false;   // It is combined with the results of a matmul.
   bool is_attended = false;     // Attention reads it in tiles, as its queries, keys or values.
 };
 
@@ -76,6 +79,9 @@ class Analysis {
       double count = 1;
       for (const Index& size : node.type.sizes) count *= static_cast<double>(size.evaluate(graph.hints));
       elements_.push_back(std::max(count, 1.0));
+      const auto follows = [&](NodeId operand) -> bool { return follows_product_[operand]; };
+      const bool passes_on = is_elementwise(node) || node.rearranges() || node.is<node::View>();
+      follows_product_.push_back(node.is<node::Matmul>() || (passes_on && std::ranges::any_of(node.operands, follows)));
     }
     std::vector<int> tree_size(graph.size());
     for (NodeId id = graph.size() - 1; id >= 0; --id) {
@@ -142,6 +148,7 @@ class Analysis {
       demand.is_attended |= node.rearranges() ? demand_[user].is_attended : attends_to(node, id);
       if (!heads.insert(head_[user]).second) continue;
       const bool passes_through = node.is<node::Reindex>() || (head_[user] == user && widens(graph_, node));
+      demand.meets_product |= follows_product_[head_[user]] || (passes_through && demand_[user].meets_product);
       // Each point of a concatenation computes every part. For two parts that costs less than storing them.
       const bool joins_two = node.is<node::Concat>() && node.operands.size() == 2;
       const bool reads_once =
@@ -243,6 +250,9 @@ class Analysis {
     if (demand.needs_memory) return !cheap || expense.bytes >= bytes_of(id);
     const double repeats = demand.elements / elements_[id];
     if (repeats <= 1) return demand.paths > 1 && expense.scalars * demand.paths > kLargestTree;
+    // An epilogue would wait for the index and then for the row, again for each head, as in a rotary table's look-up.
+    const bool gathers_many = node.is<node::Reindex>() && elements_[id] >= kFewestGatheredAhead;
+    if (gathers_many && demand.meets_product && repeats >= 8) return true;
     // Work on a reduction's result joins the reduction's kernel for nothing.
     const bool broadcast = repeats > 4 * demand.paths;
     if (!cheap || (broadcast && expense.reads_reduction)) return true;
@@ -252,6 +262,7 @@ class Analysis {
   const Graph& graph_;
   const Users& users_;
   std::vector<double> elements_;
+  std::vector<bool> follows_product_;
   std::vector<NodeId> head_;
   std::vector<Demand> demand_;
   std::vector<Expense> expense_;
