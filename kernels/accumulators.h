@@ -40,7 +40,7 @@ INLINE Vec<T, 1> weakest() {
   }
 }
 
-//: Max Min
+//: Max Min Extreme
 template <class T, int N, bool LARGEST>
 struct Extreme {
   static constexpr bool kSymmetric = true;
@@ -59,7 +59,7 @@ using Max = Extreme<T, N, true>;
 template <class T, int N>
 using Min = Extreme<T, N, false>;
 
-//: ArgMax ArgMin
+//: ArgMax ArgMin ArgExtreme
 template <class T, int N, bool LARGEST>
 struct ArgExtreme {
   static constexpr bool kSymmetric = true;

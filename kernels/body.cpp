@@ -34,6 +34,23 @@ std::string literal_text(DType dtype, const Literal& literal) {
   return fmt::format("from_bits<{}>({:#x})", type, bits);
 }
 
+// Whether nothing but its rounding to an integer or an 8-bit float is seen.
+bool is_only_quantised(const KernelBody& kernel, ScalarId id) {
+  const auto reads = [&](const auto& user) { return std::ranges::count(inputs_of(user), id) > 0; };
+  bool is_read = false;
+  for (ScalarId later = id + 1; later < std::ssize(kernel.scalars); ++later) {
+    const Scalar& user = kernel.scalars[later];
+    if (!reads(user)) continue;
+    if (user.kind != ScalarKind::Map) return false;
+    const bool rounds =
+        user.op == Op::Round || (user.op == Op::Cast && size_of(user.dtype) == 1 && user.dtype != DType::Bool);
+    const bool clamps = user.op == Op::Min || user.op == Op::Max;
+    if (!rounds && !(clamps && is_only_quantised(kernel, later))) return false;
+    is_read = true;
+  }
+  return is_read && std::ranges::none_of(kernel.stores, reads);
+}
+
 std::string with_lanes(const Body::Variable& variable, int lanes) {
   return variable.lanes == lanes ? variable.name : fmt::format("splat<{}>({})", lanes, variable.name);
 }
@@ -267,7 +284,9 @@ Body::Variable Body::print_map(ScalarId id) {
                                with_lanes(operands[2], lanes)));
   }
   if (scalar.op == Op::Div && is_float(scalar.dtype) && operands[1].lanes < lanes) {
-    return declare(id, lanes, fmt::format("divide_by({}, {})", operands[0].name, operands[1].name));
+    return declare(
+        id, lanes,
+        fmt::format("divide_by<{}>({}, {})", is_only_quantised(kernel_, id), operands[0].name, operands[1].name));
   }
   std::string call(name_of(scalar.op));
   if (scalar.op == Op::Cast || scalar.op == Op::Bitcast) call += fmt::format("<{}>", name_of(scalar.dtype));
@@ -289,9 +308,10 @@ Body::Variable Body::print_require(ScalarId id) {
     out_.line("LANES({}) {} |= {};", lanes, any, fails);
     fails = any;
   }
-  if (scalar.fault != Fault::None)
-    out_.line("if ({}) FAULT({}, \"{}\");", fails, static_cast<int>(scalar.fault), message_of(scalar.fault));
-  return {with_lanes(checked, lanes), lanes};
+  out_.fail_if(fails, scalar.fault);
+  if (!out_.defers_faults()) return {with_lanes(checked, lanes), lanes};
+  return declare(id, lanes,
+                 fmt::format("{} ? {}{{}} : {}", fails, vector_type(scalar.dtype, lanes), with_lanes(checked, lanes)));
 }
 
 }  // namespace cupola

@@ -40,16 +40,16 @@ struct Parameter {
 // A multiplier and a shift that divide any number below 2^31 by `divisor`.
 uint64_t divisor_word(int64_t divisor);
 
-// CUDA: three axes of a buffer, of which the first is contiguous. A load takes a `box` of the first two into shared
-// memory, in rows of 128 bytes whose 16-byte pieces are swizzled. What lies outside the extents is zero.
+// CUDA: up to five axes of a buffer, of which the first is contiguous. A load takes a `box` of the first three into
+// shared memory, in rows of 128 bytes whose 16-byte pieces are swizzled. What lies outside the extents is zero.
 template <class Number>
 struct TensorMapOf {
   int buffer = 0;
   int element_bytes = 2;
   Number offset = 0;  // This and the strides count elements.
-  std::array<Number, 3> extents = {};
-  std::array<Number, 2> strides = {};
-  std::array<int, 2> box = {};
+  std::vector<Number> extents;
+  std::vector<Number> strides;  // Of all axes but the first.
+  std::array<int, 3> box = {};
 
   bool operator==(const TensorMapOf&) const = default;
 };

@@ -28,6 +28,21 @@ void Writer::otherwise() {
   open("}} else");
 }
 
+void Writer::fail_if(std::string_view fails, Fault fault) {
+  const int number = static_cast<int>(fault);
+  if (!defers_faults_) return line("if ({}) FAULT({}, \"{}\");", fails, number, message_of(fault));
+  line("if ({}) note_fault({});", fails, number);
+  noted_faults_.insert(fault);
+}
+
+bool Writer::raise_noted_faults() {
+  if (noted_faults_.empty()) return false;
+  defers_faults_ = false;
+  line("const u32 noted = take_fault();");
+  for (const Fault fault : noted_faults_) fail_if(fmt::format("noted == {}", static_cast<int>(fault)), fault);
+  return true;
+}
+
 std::string Writer::take_lines() { return std::exchange(lines_, {}); }
 
 std::string Writer::fresh(std::string_view stem) { return fmt::format("{}{}", stem, names_++); }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -55,6 +56,15 @@ class Writer {
   std::string workspace();
   std::string overlap();
 
+  // CUDA: raising a fault is a call, and in a kernel with any call the assembler makes each wgmma wait for the last.
+  // After this a failed check only notes its fault and gives zero, and a further launch raises it.
+  void defer_faults() { defers_faults_ = true; }
+  bool defers_faults() const { return defers_faults_; }
+  // Prints the statement that raises the fault, or notes it, if `fails`.
+  void fail_if(std::string_view fails, Fault fault);
+  // Prints the body of that launch, if any fault can have been noted.
+  bool raise_noted_faults();
+
   const std::vector<Parameter>& parameters() const { return parameters_; }
   std::string name_of(const Parameter& parameter) const;
   // "const f32* __restrict__", "i64" or "u64".
@@ -74,6 +84,8 @@ class Writer {
   int names_ = 0;
   std::vector<std::string> variables_;
   std::vector<Parameter> parameters_;
+  bool defers_faults_ = false;
+  std::set<Fault> noted_faults_;
 };
 
 class LoopWriter : public Writer {

@@ -153,8 +153,9 @@ class Describer {
                                                   : fmt::format("{} rows by {} keys", s.rows, s.streamed);
     const std::string_view products = s.by_warp_groups ? "wgmma" : is_half(kernel.dtype()) ? "mma.sync" : "fma";
     return {"attention",
-            fmt::format("{}tiles of {} on {}, {} threads, {} stages{}", kernel.backward ? "backward, in " : "", tiles,
-                        products, s.threads(), s.stages, also(s.splits, 2, "the keys in {} splits")),
+            fmt::format("{}tiles of {} on {}, {} threads, {} stages{}{}", kernel.backward ? "backward, in " : "", tiles,
+                        products, s.threads(), s.stages, s.by_maps ? " by tensor maps" : "",
+                        also(s.splits, 2, "the keys in {} splits")),
             reason_for_attention()};
   }
 
@@ -241,8 +242,8 @@ class Describer {
       return std::array{"tensor maps", "copies", "threads"}[static_cast<size_t>(each.loader)];
     };
     return fmt::format("tiles of {} by {} on {}{}, {} threads, {} stages, tokens loaded by {} and weights by {}",
-                       s.tokens, s.width, target_.has_warp_groups ? "wgmma" : "mma.sync", sharing, s.threads, s.stages,
-                       route(s.activations.front()), route(s.weights.front()));
+                       s.tokens, s.width, target_.has_warp_groups && s.short_warps == 0 ? "wgmma" : "mma.sync", sharing,
+                       s.threads, s.stages, route(s.activations.front()), route(s.weights.front()));
   }
 
   std::string reason_for_attention() const {

@@ -35,6 +35,16 @@ Bounds bounds_of(Value x, int depth = 8) {
   return {std::max(a.low, b.low), std::max(a.high, b.high)};
 }
 
+// Drops the clamps that a conversion which saturates at these limits makes anyway.
+Value unclamped(Value x, const Bounds& limits) {
+  while (x.node().maps(Op::Min) || x.node().maps(Op::Max)) {
+    const std::optional<double> limit = literal_of(x.operand(1));
+    if (!limit || !(x.node().maps(Op::Min) ? *limit >= limits.high : *limit <= limits.low)) break;
+    x = x.operand(0);
+  }
+  return x;
+}
+
 }  // namespace
 
 Bounds finite_range(DType dtype) {
@@ -57,9 +67,10 @@ Bounds finite_range(DType dtype) {
 Value convert(Value x, DType dtype) {
   if (x.dtype() == dtype) return x;
   if (dtype == DType::U8 && is_float(x.dtype())) return x.to(DType::I64).to(dtype);
-  if (dtype != DType::E4M3 || !e4m3_overflows_to_nan()) return x.to(dtype);
+  if (dtype != DType::E4M3) return x.to(dtype);
   const Bounds bounds = bounds_of(x);
-  if (bounds.low >= -kE4M3Overflow && bounds.high <= kE4M3Overflow) return x.to(dtype);
+  if (!e4m3_overflows_to_nan() || (bounds.low >= -kE4M3Overflow && bounds.high <= kE4M3Overflow))
+    return unclamped(x, finite_range(dtype)).to(dtype);
   const Value wide = x.to(DType::F32);
   return where(abs(wide) > kE4M3Overflow, wide.like(std::nan("")), wide).to(dtype);
 }

@@ -42,6 +42,7 @@ std::string type_of(const Writer& out, const Parameter& parameter) {
 
 KernelSource assembled(Writer& out, cuda::Printed printed) {
   const KernelBody& kernel = out.kernel();
+  if (out.raise_noted_faults()) printed.functions.push_back({out.take_lines(), 1, kWarp});
   std::string wait;
   if (waits_for_predecessor(out.target())) {
     const std::string word =

@@ -130,18 +130,19 @@ class CudaDevice final : public Device {
  private:
   void encode(const TensorMap& map, CudaDriver::EncodedMap& encoded) const {
     const TensorMapOf<int64_t>& layout = *map.layout;
-    std::array<uint64_t, 3> extents = {};
-    std::array<uint64_t, 2> strides = {};
+    constexpr std::array<unsigned, 5> kSteps = {1, 1, 1, 1, 1};
+    std::array<uint64_t, kSteps.size()> extents = {};
+    std::array<uint64_t, kSteps.size()> strides = {};
     std::ranges::copy(layout.extents, extents.begin());
     std::ranges::transform(layout.strides, strides.begin(),
                            [&](int64_t stride) { return stride * layout.element_bytes; });
-    const std::array<unsigned, 3> box = {static_cast<unsigned>(layout.box[0]), static_cast<unsigned>(layout.box[1]), 1};
-    constexpr std::array<unsigned, 3> kSteps = {1, 1, 1};
+    auto box = kSteps;
+    std::ranges::copy(layout.box, box.begin());
     const int type = layout.element_bytes == 1 ? CudaDriver::kTensorMapOfBytes : CudaDriver::kTensorMapOfShorts;
-    driver_.check(
-        driver_.encode_tensor_map(&encoded, type, extents.size(), map.first, extents.data(), strides.data(), box.data(),
-                                  kSteps.data(), 0, CudaDriver::kSwizzle128Bytes, CudaDriver::kPromote256Bytes, 0),
-        "describe a matmul's operand");
+    driver_.check(driver_.encode_tensor_map(&encoded, type, layout.extents.size(), map.first, extents.data(),
+                                            strides.data(), box.data(), kSteps.data(), 0, CudaDriver::kSwizzle128Bytes,
+                                            CudaDriver::kPromote256Bytes, 0),
+                  "describe a kernel's operand");
   }
 
   void* current_stream() const { return streams_->getStream(device_).native_handle(); }

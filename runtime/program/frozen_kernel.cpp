@@ -34,8 +34,8 @@ FrozenKernel::FrozenKernel(const Variants& variants, const Variant& variant, Siz
         TensorMapOf<int64_t>{.buffer = map.buffer, .element_bytes = map.element_bytes, .box = map.box});
     const auto evaluate = [&](const Index& index) { return index.evaluate(symbols); };
     frozen.offset = evaluate(map.offset) + variants.body().buffers[map.buffer].offset;
-    std::ranges::transform(map.extents, frozen.extents.begin(), evaluate);
-    std::ranges::transform(map.strides, frozen.strides.begin(), evaluate);
+    std::ranges::transform(map.extents, std::back_inserter(frozen.extents), evaluate);
+    std::ranges::transform(map.strides, std::back_inserter(frozen.strides), evaluate);
   }
   for (size_t i = 0; i < variant.phases.size(); ++i) {
     const Phase& phase = variant.phases[i];

@@ -1,7 +1,7 @@
 // The rules behind the schedules of attention kernels.
 #include <bit>
 
-#include "scheduler/cuda/schedule.h"
+#include "scheduler/cuda/operands.h"
 
 namespace cupola::cuda {
 namespace {
@@ -29,6 +29,23 @@ bool lies_in_aligned_pieces(const AttentionKernel& kernel, ScalarId id, const Si
          });
 }
 
+bool suits_map(const AttentionKernel& kernel, ScalarId id, const Situation& situation) {
+  const std::optional<StridedLines> lines = strided_lines(kernel, id);
+  const auto steps_on = [&](const Index& stride) { return stride.evaluate(situation.sizes) > 0; };
+  return lines && lies_in_aligned_pieces(kernel, id, situation) && steps_on(lines->line_stride) &&
+         std::ranges::all_of(lines->outer, steps_on, &StridedLines::Axis::stride);
+}
+
+bool streams_by_maps(const AttentionKernel& kernel, const Situation& situation) {
+  const auto is_extent = [&](const Index& size) {
+    const int64_t extent = size.evaluate(situation.sizes);
+    return extent > 0 && extent <= INT32_MAX;
+  };
+  return std::ranges::all_of(std::array{kernel.batches, kernel.queries, kernel.keys}, is_extent) &&
+         suits_map(kernel, kernel.is_by_keys() ? kernel.query : kernel.key, situation) &&
+         suits_map(kernel, kernel.is_by_keys() ? kernel.backward->output_gradient : kernel.value, situation);
+}
+
 int widest(const AttentionKernel& kernel) { return std::max(kernel.width, kernel.value_width); }
 
 // The registers in which a thread adds up its results.
@@ -53,8 +70,8 @@ TiledAttention for_many_rows(const AttentionKernel& kernel, int64_t rows, const 
   const bool has_warp_groups = target.has_warp_groups && is_half(kernel.dtype());
   // Narrow heads spend most of their time in the softmax, which more and smaller blocks hide better.
   const bool is_small = widest(kernel) <= kNarrow || rows <= kRowsInWarpGroup;
-  // Two blocks take turns on the tensor cores, where the warp groups of one would want them at the same time.
-  if (kernel.backward && !kernel.is_by_keys() && !is_small && widest(kernel) <= 2 * kNarrow && has_warp_groups)
+  // Several blocks take turns on the tensor cores, where the warp groups of one would want them at the same time.
+  if (has_warp_groups && widest(kernel) <= (kernel.backward ? 2 * kNarrow : kNarrow))
     return {.rows = kRowsInWarpGroup, .streamed = 64, .stages = 2, .by_warp_groups = true};
   // Any other backward pass has a multiprocessor to itself, and so room for a further stage.
   return {.rows = is_small ? kRowsInWarpGroup : 2 * kRowsInWarpGroup,
@@ -75,11 +92,12 @@ void fit_shared_memory(TiledAttention& schedule, const AttentionKernel& kernel, 
 }
 
 int resident_blocks(const TiledAttention& schedule, const AttentionKernel& kernel, const Target& target) {
-  const int beside_tiles = kernel.backward || kernel.has_dropout() || !is_half(kernel.dtype()) ? 64 : 32;
+  const int beside_tiles = !is_half(kernel.dtype()) ? 96 : kernel.has_dropout() ? 64 : kernel.backward ? 40 : 32;
   const int scores = schedule.streamed / schedule.key_warps / (kernel.needs_score_gradients() ? 1 : 2);
   const int registers = sums_of(kernel) + scores + beside_tiles;
   const int by_memory = (target.shared_bytes() + kReservedBytes) / (schedule.shared_bytes(kernel) + kReservedBytes);
-  return std::clamp(std::min(by_memory, kRegistersInMultiprocessor / schedule.threads() / registers), 1, 2);
+  return std::clamp(std::min(by_memory, kRegistersInMultiprocessor / schedule.threads() / registers), 1,
+                    schedule.by_warp_groups ? 4 : 2);
 }
 
 // About a block for each multiprocessor. More would only lengthen the merge.
@@ -104,7 +122,7 @@ int TiledAttention::stage_bytes(const AttentionKernel& kernel) const {
   return tile_bytes(kernel, streamed, kernel.width) + tile_bytes(kernel, streamed, kernel.value_width);
 }
 
-int TiledAttention::shared_bytes(const AttentionKernel& kernel) const {
+int TiledAttention::barriers_at(const AttentionKernel& kernel) const {
   const int statistics = kernel.is_by_keys() ? kStatistics * streamed * size_of(DType::F32) : 0;
   const int partials = kernel.backward ? 0 : key_warps * rows * partial_size(kernel) * size_of(DType::F32);
   return std::max(held_bytes(kernel) + stages * (stage_bytes(kernel) + statistics), partials);
@@ -122,6 +140,7 @@ std::vector<AttentionSchedule> schedules_for(const AttentionKernel& kernel, cons
   for (size_t which = 0; const ScalarId operand : {kernel.query, kernel.key, kernel.value})
     schedule.copies[which++] = lies_in_aligned_pieces(kernel, operand, situation);
   if (kernel.backward) schedule.copies[3] = lies_in_aligned_pieces(kernel, kernel.backward->output_gradient, situation);
+  schedule.by_maps = schedule.by_warp_groups && streams_by_maps(kernel, situation);
   return {schedule};
 }
 

@@ -16,6 +16,13 @@ std::pair<const Atom*, Index> split_term(Term term) {
   return {atom, Index::of(term)};
 }
 
+std::optional<Index> outer_extent(const Atom& atom) {
+  if (atom.is_variable(Role::Outer)) return atom.left;
+  const Atom* dividend = atom.kind == AtomKind::Div && atom.right.constant() > 0 ? atom.left.atom() : nullptr;
+  if (!dividend || !dividend->is_variable(Role::Outer)) return std::nullopt;
+  return ceil_div(dividend->left, atom.right);
+}
+
 // Whether it loads whole rows from places that something else gives, each at an aligned address.
 bool gathers_aligned_rows(const MatmulKernel& kernel, ScalarId id, const Situation& situation) {
   const Scalar& load = kernel.scalars[id];
@@ -64,6 +71,32 @@ std::optional<StridedOperand> strided_operand(const MatmulKernel& kernel, Scalar
     part = part + rest;
   }
   return operand;
+}
+
+std::optional<StridedLines> strided_lines(const AttentionKernel& kernel, ScalarId id) {
+  const Scalar& load = kernel.scalars[id];
+  if (!is_direct_load(load) || !moves_by_one(load.index, kColumn)) return std::nullopt;
+  const Index line = with_variable(load.index, kColumn, 0);
+  StridedLines lines{load.buffer, line.offset()};
+  for (const Term& term : line.terms()) {
+    const auto [atom, rest] = split_term(term);
+    if (!rest.is_uniform()) return std::nullopt;
+    if (!atom || atom->is_variable(Role::Loop)) {
+      Index& part = atom ? lines.line_stride : lines.offset;
+      part = part + rest;
+      continue;
+    }
+    const std::optional<Index> extent = outer_extent(*atom);
+    const Index place = Index::of(std::make_shared<const Atom>(*atom));
+    const auto axis =
+        std::ranges::find_if(lines.outer, [&](const auto& each) { return each.place == place || each.place == 0; });
+    if (!extent || axis == lines.outer.end()) return std::nullopt;
+    *axis = {place, *extent, axis->stride + rest};
+  }
+  for (StridedLines::Axis& unused : lines.outer) {
+    if (unused.place == 0) unused.stride = lines.line_stride;
+  }
+  return lines;
 }
 
 Route activation_route(const MatmulKernel& kernel, const Product& product, const Target& target,

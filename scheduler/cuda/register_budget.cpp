@@ -85,6 +85,14 @@ std::vector<ScalarId> shared_loads(const LoopKernel& kernel, const Stages& stage
   return loads;
 }
 
+std::vector<ScalarId> loads_for_whole_vectors(const LoopKernel& kernel, const Stages& stages) {
+  std::vector<ScalarId> loads;
+  for (ScalarId id = 0; id < std::ssize(kernel.scalars); ++id) {
+    if (stages.per_column[id] && is_same_in_vector(kernel, kernel.scalars[id])) loads.push_back(id);
+  }
+  return loads;
+}
+
 int bytes_held(const LoopKernel& kernel, const Stages& stages) {
   const std::vector<Life> lives = lives_in(kernel, stages);
   int most = 0;

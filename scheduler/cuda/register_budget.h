@@ -16,6 +16,8 @@ struct LiveValues {
 std::vector<LiveValues> live_values_of(const LoopKernel& kernel, const Stages& stages);
 // The loads that all rows share, such as a norm's weight, and that wait for no other value.
 std::vector<ScalarId> shared_loads(const LoopKernel& kernel, const Stages& stages);
+// Those that give one value for a whole vector, such as the weight of an image's channel.
+std::vector<ScalarId> loads_for_whole_vectors(const LoopKernel& kernel, const Stages& stages);
 // The most bytes that are held at once, for each column.
 int bytes_held(const LoopKernel& kernel, const Stages& stages);
 

@@ -186,10 +186,15 @@ struct Tiles {
   // Each stage is for the same weights in every tile, so they are loaded only in the first time round the ring.
   bool keeps_weights = false;
   int issuers = 1;  // The warps that take turns to ask for a stage, if tensor maps load all of it.
+  // If not 0, the tile is short, and so many warps share out its features with mma.sync. A chain of those is twice as
+  // quick as one of wgmma, and has the same bits.
+  int short_warps = 0;
+  // A short tile's stage has so many times kRowBytes of the depth, since small boxes cannot be loaded quickly enough.
+  int panels = 1;
 
   bool loads_by_maps_alone() const;
   // The block's first threads, in this order.
-  int multipliers() const { return std::max(tokens / kTokensInGroup, 1) * 4 * kWarp; }
+  int multipliers() const { return (short_warps > 0 ? short_warps : std::max(tokens / kTokensInGroup, 1) * 4) * kWarp; }
   int loaders() const { return (loads_by_maps_alone() ? issuers : 4) * kWarp; }
   // What each thread starts with, if the block is alone on its multiprocessor.
   int registers() const { return kRegistersInMultiprocessor / threads / 8 * 8; }
@@ -248,6 +253,7 @@ struct TiledAttention {
   static constexpr int vector = 8;
   static constexpr int kRowsInWarp = 16;
   static constexpr int kLineBytes = 128;  // Shared memory holds this much of each line together, as a panel.
+  static constexpr int kPanel = 64;       // The same in 16-bit elements.
 
   int rows = kRowsInWarp;  // The lines that a block holds: rows of queries, or keys in the pass by keys.
   int streamed = 1;        // The lines of a tile that goes by them.
@@ -258,6 +264,7 @@ struct TiledAttention {
   bool by_warp_groups = false;
   // Whether queries, keys, values and the output's gradient lie in aligned pieces, which need no thread.
   std::array<bool, 4> copies = {};
+  bool by_maps = false;  // Tensor maps load the tiles that go by.
 
   int threads() const { return rows / kRowsInWarp * key_warps * kWarp; }
   static int tile_bytes(const AttentionKernel& kernel, int lines, int width) {
@@ -269,7 +276,8 @@ struct TiledAttention {
   static int partial_size(const AttentionKernel& kernel) { return kernel.value_width + vector; }
   // Of the pass by keys: the F32 numbers that each stage has for each query, after all the tiles.
   static constexpr int kStatistics = 3;
-  int shared_bytes(const AttentionKernel& kernel) const;
+  int barriers_at(const AttentionKernel& kernel) const;
+  int shared_bytes(const AttentionKernel& kernel) const { return barriers_at(kernel) + stages * kAlignment; }
   bool operator==(const TiledAttention&) const = default;
 };
 

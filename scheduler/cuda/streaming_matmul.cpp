@@ -151,7 +151,7 @@ std::vector<MatmulSchedule> streaming_schedules(const MatmulKernel& kernel, cons
     schedule.warps = std::max(warps, narrowest_tile / (8 * features_in_thread));
     schedule.resident_blocks = resident;
     const int most_tokens = std::min(kMostTokens, kMostSums / 2 / features_in_thread * kTokenTile);
-    schedule.tokens = power_of_two_above(tokens_to_tile(kernel, sizes), kTokenTile, most_tokens);
+    schedule.tokens = power_of_two_above(tokens_to_tile(kernel, sizes), 1, most_tokens);
     const double bytes_in_step = packing.bytes_per_weight() * packing.addresses * base.vector * features_in_thread;
     schedule.steps = std::clamp(static_cast<int>(bytes_in_turn / bytes_in_step), 1, 128 / base.vector);
     const auto staged = [&] { return 2 * schedule.tokens * schedule.pitch(); };

@@ -1,6 +1,7 @@
 // Tiles add along the depth in order, so all schedules with the same number of slices give the same bits.
 
 #include <algorithm>
+#include <numeric>
 
 #include "scheduler/cuda/loops.h"
 #include "scheduler/cuda/matmul_costs.h"
@@ -16,6 +17,8 @@ constexpr int kNarrowestTile = 32;
 constexpr int kWidestWithoutWarpGroups = 128;  // Every warp then has the same 128 registers.
 constexpr int kRowsAcross = 64;                // Tokens or features in one swizzled row.
 constexpr int kMostStages = 12;
+constexpr int kShortTile = 16;
+constexpr int kWidestShortTile = 64;
 constexpr int kFewestStagesInHalf = 5;
 constexpr int kFewestStagesWithWeights = 3;
 constexpr int kIssuers = 4;  // One would take longer to ask for a small stage than the others to multiply it.
@@ -33,8 +36,8 @@ bool cuts_evenly(const MatmulKernel& kernel, const Tiles& tiles) {
 }
 
 int stages_within(int bytes, const MatmulKernel& kernel, const Tiles& tiles) {
-  return std::min((bytes - kBarrierBytes) / ((tiles.tokens + widest_pass(kernel, tiles)) * Tiles::kRowBytes),
-                  kMostStages);
+  const int stage_bytes = (tiles.tokens + widest_pass(kernel, tiles)) * Tiles::kRowBytes * tiles.panels;
+  return std::min((bytes - kBarrierBytes) / stage_bytes, kMostStages);
 }
 
 bool suits(const MatmulKernel& kernel, const TiledMatmul& schedule, const Target& target) {
@@ -112,6 +115,41 @@ std::vector<SlicedMatmul> sliced_schedules(const MatmulKernel& kernel, const Til
   const int most_slices = kernel.batch_invariant ? 1 : std::clamp(fitting, 1, kMostSlices);
   for (schedule.slices = 1; schedule.slices <= most_slices; ++schedule.slices) schedules.push_back(schedule);
   return schedules;
+}
+
+bool can_be_short(const MatmulKernel& kernel, const Tiles& tiles) {
+  const auto has_one_pass = [&](const Section& section) { return passes_of(kernel, section, tiles).size() == 1; };
+  const auto has_whole_panels = [&](const Product& product) {
+    return is_half(kernel.scalars[product.weight].dtype) && product.depth.known_multiple() * 2 % Tiles::kRowBytes == 0;
+  };
+  return !kernel.groups && !has(kernel, ScalarKind::Total) && tiles.loads_by_maps_alone() &&
+         std::ranges::none_of(tiles.activations, &Route::across) &&
+         std::ranges::none_of(tiles.weights, &Route::across) && std::ranges::all_of(kernel.sections, has_one_pass) &&
+         std::ranges::all_of(kernel.products, has_whole_panels);
+}
+
+// Where the depth may not be sliced, a few tokens take as long as one chain of products. So the narrowest tile wins.
+std::optional<SlicedMatmul> short_schedule(const MatmulKernel& kernel, const Tiles& tiles, const Target& target,
+                                           const MatmulCosts& costs) {
+  if (!kernel.batch_invariant || costs.tokens() > kShortTile || !can_be_short(kernel, tiles)) return std::nullopt;
+  SlicedMatmul schedule{tiles};
+  schedule.resident_blocks = 2;
+  for (schedule.width = kShortTile; schedule.width <= kWidestShortTile; schedule.width *= 2) {
+    const bool is_widest = schedule.width == kWidestShortTile;
+    schedule.panels = is_widest ? 2 : 4;
+    // A box is slow to fill rows past the end with zeros, but the weights must start after a whole swizzle.
+    schedule.tokens = power_of_two_above(static_cast<int64_t>(costs.tokens()), 8 / schedule.panels, kShortTile);
+    const auto cuts = [&](const Section& section) {
+      return schedule.width % (std::lcm(section.group, 8) * std::ssize(section.products)) == 0;
+    };
+    const int most_blocks = target.multiprocessors * (is_widest && schedule.tokens < kShortTile ? 2 : 1);
+    if (!std::ranges::all_of(kernel.sections, cuts) || costs.count_tiles(schedule) > most_blocks) continue;
+    schedule.short_warps = std::min(schedule.width / 8, 4);
+    schedule.threads = schedule.multipliers() + schedule.loaders();
+    schedule.stages = stages_within(kHalfOfSharedMemory, kernel, schedule);
+    return schedule;
+  }
+  return std::nullopt;
 }
 
 Tiles routed(const MatmulKernel& kernel, const Target& target, const Situation& situation) {
@@ -203,6 +241,8 @@ std::vector<RatedTiles> rated_tiles(const MatmulKernel& kernel, const Target& ta
     }
   }
   std::ranges::stable_sort(rated, {}, &RatedTiles::microseconds);
+  if (const auto shortest = short_schedule(kernel, tiles, target, costs); shortest && !rated.empty())
+    rated.insert(rated.begin(), {rated.front().microseconds, *shortest});
   return rated;
 }
 

@@ -195,7 +195,7 @@ class Grid final : public Machine {
     if (const char* flaw = flaw_of(map)) trap(flaw);
     if ((static_cast<uint8_t*>(to) - static_cast<uint8_t*>(block_memory())) % 1024 != 0)
       trap("a box is misaligned for its swizzle");
-    check_bounds(to, size_t{128} * map.layout->box[1]);
+    check_bounds(to, size_t{128} * map.layout->box[1] * map.layout->box[2]);
     threads_[current_].read_early |= !threads_[current_].has_waited;
     for (int block = 0; block < blocks; ++block) {
       const int other = blocks == 1 ? rank() : block;

@@ -23,8 +23,9 @@ const char* flaw_of(const TensorMap& map) {
   if (std::ranges::min(layout.extents) < 1) return "a tensor map of an empty tensor";
   if (layout.box[0] * layout.element_bytes != 128 || layout.box[1] > 256)
     return "a tensor map with a box of the wrong size";
-  const int64_t span =
-      layout.extents[0] + (layout.extents[1] - 1) * layout.strides[0] + (layout.extents[2] - 1) * layout.strides[1];
+  int64_t span = layout.extents[0];
+  for (size_t axis = 1; axis < layout.extents.size(); ++axis)
+    span += (layout.extents[axis] - 1) * layout.strides[axis - 1];
   const auto first = reinterpret_cast<uintptr_t>(map.first);
   const std::optional<Extent> tensor = allocation_near(first);
   return tensor && !tensor->holds(first, span * layout.element_bytes) ? "a tensor map that reaches outside its tensor"
@@ -33,14 +34,20 @@ const char* flaw_of(const TensorMap& map) {
 
 std::vector<uint8_t> box_at(const TensorMap& map, const int* coordinates) {
   const TensorMapOf<int64_t>& layout = *map.layout;
-  std::vector<uint8_t> box(size_t{128} * layout.box[1]);
+  std::vector<uint8_t> box(size_t{128} * layout.box[1] * layout.box[2]);
   const auto is_inside = [&](int axis, int64_t at) { return at >= 0 && at < layout.extents[axis]; };
-  for (int row = 0; row < layout.box[1]; ++row) {
+  int64_t plane = 0;
+  for (int axis = 3; axis < std::ssize(layout.extents); ++axis) {
+    if (!is_inside(axis, coordinates[axis])) return box;
+    plane += coordinates[axis] * layout.strides[axis - 1];
+  }
+  for (int row = 0; row < layout.box[1] * layout.box[2]; ++row) {
     for (int column = 0; column < layout.box[0]; ++column) {
       const int64_t x = coordinates[0] + column;
-      const int64_t y = coordinates[1] + row;
-      if (!is_inside(0, x) || !is_inside(1, y) || !is_inside(2, coordinates[2])) continue;
-      const int64_t element = x + y * layout.strides[0] + coordinates[2] * layout.strides[1];
+      const int64_t y = coordinates[1] + row % layout.box[1];
+      const int64_t z = coordinates[2] + row / layout.box[1];
+      if (!is_inside(0, x) || !is_inside(1, y) || !is_inside(2, z)) continue;
+      const int64_t element = x + y * layout.strides[0] + z * layout.strides[1] + plane;
       std::memcpy(&box[swizzled(128 * row + column * layout.element_bytes)],
                   static_cast<const uint8_t*>(map.first) + element * layout.element_bytes, layout.element_bytes);
     }

@@ -115,7 +115,7 @@ INLINE Vec<T, N> divide(Vec<T, N> x, Vec<T, N> y) {
 }
 
 //: divide_by
-template <class T, int N>
+template <bool QUANTISED, class T, int N>
 INLINE Vec<T, N> divide_by(Vec<T, N> x, Vec<T, 1> divisor) {
   return {x.v / divisor.v};
 }

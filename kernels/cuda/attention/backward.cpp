@@ -46,7 +46,8 @@ class Printer {
                            .threads = schedule.threads(),
                            .early_lines = std::move(early),
                            .shared_bytes = schedule.shared_bytes(kernel_)}},
-            .resident_blocks = schedule.resident_blocks};
+            .resident_blocks = schedule.resident_blocks,
+            .tensor_maps = tensor_maps_of(tiles_)};
   }
 
  private:

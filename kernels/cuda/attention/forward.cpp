@@ -18,7 +18,8 @@ class Printer {
         partial_(TiledAttention::partial_size(kernel)) {}
 
   Printed print() && {
-    Printed printed{.functions = {sweep()}, .resident_blocks = schedule_.resident_blocks};
+    Printed printed{
+        .functions = {sweep()}, .resident_blocks = schedule_.resident_blocks, .tensor_maps = tensor_maps_of(tiles_)};
     if (schedule_.splits > 1) {
       printed.functions.push_back(merge_splits());
       printed.workspace_bytes = tiles_.heads() * tiles_.rows() * schedule_.splits * partial_ * size_of(DType::F32);

@@ -2,6 +2,7 @@
 #include <array>
 
 #include "kernels/cuda/attention/tiles.h"
+#include "scheduler/cuda/operands.h"
 
 namespace cupola::cuda {
 namespace {
@@ -9,13 +10,25 @@ namespace {
 // In the order of TiledAttention::copies.
 enum Operand : uint8_t { kQuery, kKey, kValue, kOutputGradient };
 
+ScalarId scalar_of(const AttentionKernel& kernel, Operand which) {
+  return which == kOutputGradient ? kernel.backward->output_gradient
+                                  : std::array{kernel.query, kernel.key, kernel.value}[which];
+}
+
+int width_of(const AttentionKernel& kernel, Operand which) {
+  return which >= kValue ? kernel.value_width : kernel.width;
+}
+
+std::array<Operand, 2> streamed_by(const AttentionKernel& kernel) {
+  return kernel.is_by_keys() ? std::array{kQuery, kOutputGradient} : std::array{kKey, kValue};
+}
+
 void load_lines(const AttentionTiles& tiles, Operand which, bool is_held, std::string_view to, const Index& first) {
   Writer& out = tiles.out;
   const AttentionKernel& kernel = tiles.kernel;
-  const ScalarId operand = which == kOutputGradient ? kernel.backward->output_gradient
-                                                    : std::array{kernel.query, kernel.key, kernel.value}[which];
+  const ScalarId operand = scalar_of(kernel, which);
   const int lines = is_held ? tiles.schedule.rows : tiles.schedule.streamed;
-  const int width = which >= kValue ? kernel.value_width : kernel.width;
+  const int width = width_of(kernel, which);
   const Index length = is_held ? tiles.rows() : tiles.length();
   const int in_piece = kAlignment / size_of(kernel.dtype());
   const int pieces = width / in_piece;
@@ -36,13 +49,11 @@ void load_lines(const AttentionTiles& tiles, Operand which, bool is_held, std::s
   out.close(");");
 }
 
-// The last warps load them, since theirs are the last products to finish.
-void load_statistics(const AttentionTiles& tiles, const Index& first) {
+void load_statistics(const AttentionTiles& tiles, const Index& first, std::string_view own_line) {
   Writer& out = tiles.out;
   const AttentionKernel::Backward& backward = *tiles.kernel.backward;
   const int lines = tiles.schedule.streamed;
-  out.line("if (thread_index() < {}) return;", tiles.schedule.threads() - lines);
-  const Index line = out.define("line", lines, fmt::format("thread_index() % {}", lines));
+  const Index line = out.define("line", lines, own_line);
   Body body(out, {min(first + line, tiles.length() - 1), 0});
   const std::vector<ScalarId> statistics = {backward.peak, backward.log_total, backward.delta};
   body.values(statistics);
@@ -51,7 +62,63 @@ void load_statistics(const AttentionTiles& tiles, const Index& first) {
              body.value(statistics[kind]).name);
 }
 
+void copy_tile(const AttentionTiles& tiles, const Index& first) {
+  const int lines = tiles.schedule.streamed;
+  for (int offset = 0; const Operand which : streamed_by(tiles.kernel)) {
+    load_lines(tiles, which, false, fmt::format("stage_at(stage) + {}", offset), first);
+    offset += tiles.bytes(lines, width_of(tiles.kernel, which));
+  }
+  if (!tiles.kernel.is_by_keys()) return;
+  // The last warps load them, since theirs are the last products to finish.
+  tiles.out.line("if (thread_index() < {}) return;", tiles.schedule.threads() - lines);
+  load_statistics(tiles, first, fmt::format("thread_index() % {}", lines));
+}
+
+void map_tile(const AttentionTiles& tiles, const Index& first) {
+  Writer& out = tiles.out;
+  const AttentionKernel& kernel = tiles.kernel;
+  const int lines = tiles.schedule.streamed;
+  out.open("if (thread_index() % 32 == 0)");
+  out.line("barrier_expect(stages.full + stage, {});", tiles.schedule.stage_bytes(kernel));
+  for (int map = 0, offset = 0; const Operand which : streamed_by(kernel)) {
+    const StridedLines strided = strided_lines(kernel, scalar_of(kernel, which)).value();
+    std::string place = out.text(first);
+    for (const StridedLines::Axis& axis : strided.outer) place += ", " + out.text(axis.place);
+    for (int column = 0; column < width_of(kernel, which); column += TiledAttention::kPanel) {
+      out.line("load_box_5d(stage_at(stage) + {}, map{}, {}, {}, stages.full + stage);", offset, map, column, place);
+      offset += lines * TiledAttention::kLineBytes;
+    }
+    ++map;
+  }
+  out.close();
+  if (!kernel.is_by_keys()) return;
+  out.open("STEPS({})", ceil_div(lines, kWarp));
+  load_statistics(tiles, first, fmt::format("(step * 32 + thread_index() % 32) % {}", lines));
+  out.close();
+  out.line("barrier_arrive(stages.full + stage);");
+}
+
 }  // namespace
+
+std::vector<TensorMapSource> tensor_maps_of(const AttentionTiles& tiles) {
+  const AttentionKernel& kernel = tiles.kernel;
+  std::vector<TensorMapSource> maps;
+  if (!tiles.schedule.by_maps) return maps;
+  for (const Operand which : streamed_by(kernel)) {
+    const StridedLines strided = strided_lines(kernel, scalar_of(kernel, which)).value();
+    TensorMapSource& map =
+        maps.emplace_back(TensorMapSource{.buffer = strided.buffer,
+                                          .offset = strided.offset,
+                                          .extents = {width_of(kernel, which), tiles.length()},
+                                          .strides = {strided.line_stride},
+                                          .box = {TiledAttention::kPanel, tiles.schedule.streamed, 1}});
+    for (const StridedLines::Axis& axis : strided.outer) {
+      map.extents.push_back(axis.extent);
+      map.strides.push_back(axis.stride);
+    }
+  }
+  return maps;
+}
 
 std::string statistics_at(const AttentionTiles& tiles, std::string_view stage) {
   const TiledAttention& schedule = tiles.schedule;
@@ -70,13 +137,9 @@ void load_rows(const AttentionTiles& tiles) {
 
 void define_tile_loads(const AttentionTiles& tiles) {
   Writer& out = tiles.out;
-  const bool is_by_keys = tiles.kernel.is_by_keys();
   out.open("const auto load_tile = [&](int stage, idx tile)");
   const Index first = tiles.first_line_of(out.variable("tile", tiles.tiles()));
-  load_lines(tiles, is_by_keys ? kQuery : kKey, false, "stage_at(stage)", first);
-  load_lines(tiles, is_by_keys ? kOutputGradient : kValue, false,
-             fmt::format("stage_at(stage) + {}", tiles.bytes(tiles.schedule.streamed, tiles.kernel.width)), first);
-  if (is_by_keys) load_statistics(tiles, first);
+  tiles.schedule.by_maps ? map_tile(tiles, first) : copy_tile(tiles, first);
   out.close(";");
 }
 

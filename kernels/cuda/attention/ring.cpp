@@ -9,15 +9,37 @@ namespace {
 
 constexpr int kLineBytes = TiledAttention::kLineBytes;
 constexpr int kDepthOfProduct = 16;
-constexpr int kPanel = 64;  // In 16-bit elements.
 
 std::string tile_of(const AttentionTiles& tiles, std::string_view entry) {
   return fmt::format("{} / 2 * {} + split", entry, tiles.schedule.splits);
 }
 
-void fetch(const AttentionTiles& tiles, std::string_view stage) {
-  tiles.out.line("if (next >= 0) load_tile({}, {});", stage, tile_of(tiles, "next"));
-  tiles.out.line("commit_copies();");
+// With tensor maps, the warp for which `is_loader` holds does it alone.
+void fetch(const AttentionTiles& tiles, std::string_view stage, std::string_view is_loader) {
+  const bool by_maps = tiles.schedule.by_maps;
+  tiles.out.line("if (next >= 0 && {}) load_tile({}, {});", by_maps ? is_loader : "true", stage,
+                 tile_of(tiles, "next"));
+  if (!by_maps) tiles.out.line("commit_copies();");
+}
+
+void set_up_barriers(const AttentionTiles& tiles) {
+  Writer& out = tiles.out;
+  const TiledAttention& schedule = tiles.schedule;
+  out.line("auto& stages = *scratch<MappedStages<{}, {}>>(block_memory() + {});", schedule.stages,
+           schedule.threads() / kWarp, schedule.barriers_at(tiles.kernel));
+  out.open("if (thread_index() == 0)");
+  out.line("fetch_map(map0), fetch_map(map1);");
+  // Each of the loading warp's threads also brings statistics.
+  out.line("stages.init({});", tiles.kernel.is_by_keys() ? 1 + kWarp : 1);
+  out.line("show_barriers_to_cluster();");
+  out.close();
+  out.line("sync_block();");
+}
+
+void wait_for_block(const AttentionTiles& tiles, int pending_commits) {
+  tiles.out.line("wait_for_copies<{}>();", pending_commits);
+  if (tiles.schedule.by_warp_groups) tiles.out.line("show_to_tensor_cores();");
+  tiles.out.line("sync_block();");
 }
 
 struct LineProduct {
@@ -73,6 +95,7 @@ AttentionTiles place_block(Writer& out, const AttentionKernel& kernel, const Til
   tiles.key_warp = out.define("key_warp", schedule.key_warps,
                               schedule.key_warps > 1 ? fmt::format("thread_index() / {}", kWarp * row_warps) : "0");
   out.line("const idx quad = thread_index() % 32 / 4, pair = thread_index() % 4;");
+  if (schedule.by_maps) set_up_barriers(tiles);
   return tiles;
 }
 
@@ -89,21 +112,29 @@ void fill_ring(const AttentionTiles& tiles) {
   out.line("UNROLL(1)");
   out.open("for (int stage = 0; stage < {}; ++stage)", schedule.stages - 1);
   out.line("const idx next = queue.advance(look);");
-  fetch(tiles, "stage");
+  fetch(tiles, "stage", fmt::format("thread_index() / 32 == stage % {}", schedule.threads() / kWarp));
   out.close();
+  if (schedule.by_maps) out.line("commit_copies();");
 }
 
 Index open_tile_loop(const AttentionTiles& tiles) {
   Writer& out = tiles.out;
   const int stages = tiles.schedule.stages;
+  if (tiles.schedule.by_maps) {
+    wait_for_block(tiles, 0);
+    out.line("u32 parity = 0;");
+  }
   out.line("UNROLL(1)");
   out.open("for (int stage = 0; queue.entries[0] >= 0; stage = stage == {} ? 0 : stage + 1)", stages - 1);
   Index first = tiles.first_line_of(out.define("tile", tiles.tiles(), tile_of(tiles, "queue.entries[0]")));
   out.line("const bool is_mixed = queue.entries[0] & 1;");
   out.line("const idx next = queue.advance(look);");
-  out.line("wait_for_copies<{}>();", stages - 2);
-  if (tiles.schedule.by_warp_groups) out.line("show_to_tensor_cores();");
-  out.line("sync_block();");
+  if (tiles.schedule.by_maps) {
+    out.line("barrier_wait(stages.full + stage, parity);");
+    out.line("parity ^= stage == {};", stages - 1);
+  } else {
+    wait_for_block(tiles, stages - 2);
+  }
   out.line("const u8* const streamed = stage_at(stage) + key_warp * {};", tiles.lines_in_warp() * kLineBytes);
   return first;
 }
@@ -123,7 +154,8 @@ void multiply_lines(const AttentionTiles& tiles, bool with_pulls) {
     for (const LineProduct& product : products) start_multiplying(tiles, product);
     out.line("group_commit();");
   }
-  fetch(tiles, fmt::format("stage == 0 ? {} : stage - 1", schedule.stages - 1));
+  out.line("const int last_stage = stage == 0 ? {} : stage - 1;", schedule.stages - 1);
+  fetch(tiles, "last_stage", "stages.leaves_last(last_stage)");
   for (const LineProduct& product : products)
     schedule.by_warp_groups ? out.line("group_wait({});", product.name) : multiply_in_warp(tiles, product);
 }
@@ -156,7 +188,7 @@ void add_lines(const AttentionTiles& tiles, const std::vector<WeightedSum>& sums
 }
 
 int sums_in_thread(const AttentionTiles& tiles, int width) {
-  const int at_once = tiles.schedule.by_warp_groups ? kPanel : kDepthOfProduct;
+  const int at_once = tiles.schedule.by_warp_groups ? TiledAttention::kPanel : kDepthOfProduct;
   return (width + at_once - 1) / at_once * at_once / 2;
 }
 

@@ -29,6 +29,22 @@ struct TileQueue {
   }
 };
 
+//: MappedStages
+// Stages that tensor maps fill. The last warp to leave one loads it again, so no warp ever waits for another.
+template <int STAGES, int WARPS>
+struct MappedStages {
+  u64 full[STAGES];
+  u32 left[STAGES];
+
+  INLINE void init(u32 arrivals) {
+    STEPS (STAGES) barrier_init(full + step, arrivals), left[step] = 0;
+  }
+  INLINE bool leaves_last(int stage) {
+    const u32 before = thread_index() % 32 == 0 ? count_round(left + stage, WARPS - 1) : 0;
+    return shuffle(before, 0) == WARPS - 1;
+  }
+};
+
 //: each_piece
 // Shares out the PIECES of 16 bytes in each of LINES lines. Tensor cores read two at a time, so there may be one more.
 template <int LINES, int PIECES, int THREADS, class Fill>
@@ -62,9 +78,11 @@ INLINE void multiply_lines(f32 (&scores)[COUNT], const u8* rows, const u8* keys)
 }
 
 //: multiply_f32_lines
-// The same with no tensor cores. Each sum is taken in the order of the elements.
+// The same with no tensor cores. One long chain would be less exact than the library's trees, so after each eight
+// products a sum passes on all that it can, and keeps what rounding leaves.
 template <int ROWS, int KEYS, int WIDTH, int COUNT>
 INLINE void multiply_f32_lines(f32 (&scores)[COUNT], const u8* rows, const u8* keys) {
+  f32 rests[COUNT] = {};
   LANES (COUNT) scores[lane] = 0;
   const int quad = thread_index() % 32 / 4, pair = thread_index() % 4 * 2;
   UNROLL(1)
@@ -77,34 +95,49 @@ INLINE void multiply_f32_lines(f32 (&scores)[COUNT], const u8* rows, const u8* k
     STEPS (COUNT / 2) {
       const Vec<f32, 4> key = piece_of(keys, KEYS, step / 2 * 8 + pair + step % 2);
       LANES (8) {
-        f32& score = scores[step / 2 * 4 + lane / 4 * 2 + step % 2];
-        score = fmaf(own[lane / 4].cell[lane % 4], key.cell[lane % 4], score);
+        f32& rest = rests[step / 2 * 4 + lane / 4 * 2 + step % 2];
+        rest = fmaf(own[lane / 4].cell[lane % 4], key.cell[lane % 4], rest);
       }
+    }
+    if (piece % 2 == 0) continue;
+    LANES (COUNT) {
+      const f32 total = scores[lane] + rests[lane];
+      // An infinite total leaves NaN, which this drops.
+      rests[lane] = fmaxf(rests[lane] - (total - scores[lane]), -0x1p127F);
+      scores[lane] = total;
     }
   }
 }
 
 //: add_f32_lines
-// The four threads that share rows hand their weights round in turn.
+// The four threads that share rows hand their weights round in turn. A tile's products are added up before they join
+// the sums, for 32 columns at a time.
 template <int KEYS, int COUNT, int WEIGHTS>
 INLINE void add_f32_lines(f32 (&sums)[COUNT], const f32 (&weights)[WEIGHTS], const u8* values) {
   const int pair = thread_index() % 4 * 2;
-  UNROLL(1)
-  for (int owner = 0; owner < 4; ++owner) {
-    STEPS (WEIGHTS / 2) {
-      f32 both[2];
-      LANES (2)
-        both[lane] =
-            f32_from(shuffle(f32_bits(weights[step / 2 * 4 + 2 * lane + step % 2]), thread_index() / 4 * 4 + owner));
-      LANES (COUNT / 4) {
-        const int byte = 4 * (lane % 4 * 8 + pair), line = step / 2 * 8 + 2 * owner + step % 2;
-        const Words<2> value =
-            read_words<2>(values, lane / 4 * KEYS * 128 + piece_in_tile<false>(line, byte) + byte % 16);
-        UNROLL(4)
-        for (int own = 0; own < 4; ++own)
-          sums[4 * lane + own] = fmaf(both[own / 2], f32_from(value.word[own % 2]), sums[4 * lane + own]);
+  UNROLL(8)
+  for (int panel = 0; panel < (COUNT + 15) / 16; ++panel) {
+    f32 parts[16] = {};
+    UNROLL(1)
+    for (int owner = 0; owner < 4; ++owner) {
+      STEPS (WEIGHTS / 2) {
+        f32 both[2];
+        LANES (2)
+          both[lane] =
+              f32_from(shuffle(f32_bits(weights[step / 2 * 4 + 2 * lane + step % 2]), thread_index() / 4 * 4 + owner));
+        LANES (4) {
+          if (16 * panel + 4 * lane >= COUNT) continue;
+          const int byte = 4 * (lane * 8 + pair), line = step / 2 * 8 + 2 * owner + step % 2;
+          const Words<2> value =
+              read_words<2>(values, panel * KEYS * 128 + piece_in_tile<false>(line, byte) + byte % 16);
+          UNROLL(4)
+          for (int own = 0; own < 4; ++own)
+            parts[4 * lane + own] = fmaf(both[own / 2], f32_from(value.word[own % 2]), parts[4 * lane + own]);
+        }
       }
     }
+    LANES (16)
+      if (16 * panel + lane < COUNT) sums[16 * panel + lane] += parts[lane];
   }
 }
 

@@ -53,7 +53,7 @@ struct AttentionTiles {
 // In ring.cpp.
 // Declares `batch` and `key_head`, of the head with that number.
 Index place_head(const AttentionTiles& tiles, const Index& number);
-// Declares the block's and the thread's place. It reads nothing.
+// Declares the block's and the thread's place, and sets up the barriers. It reads nothing.
 AttentionTiles place_block(Writer& out, const AttentionKernel& kernel, const TiledAttention& schedule);
 // Starts to load the rows and the first tiles.
 void fill_ring(const AttentionTiles& tiles);
@@ -78,8 +78,9 @@ std::string scale_in_base_2(const AttentionTiles& tiles);
 
 // In loads.cpp. These start to fill a tile in shared memory.
 void load_rows(const AttentionTiles& tiles);
-// Declares load_tile(stage, tile).
+// Declares load_tile(stage, tile), which all threads call, or with tensor maps one warp.
 void define_tile_loads(const AttentionTiles& tiles);
+std::vector<TensorMapSource> tensor_maps_of(const AttentionTiles& tiles);
 // Of the pass by keys: C++ for where a stage has its queries' peaks, log totals and deltas, one kind after another.
 std::string statistics_at(const AttentionTiles& tiles, std::string_view stage);
 

@@ -81,18 +81,19 @@ BINARY(divide, T, divided(x, y))
 
 //: divide_by
 // One reciprocal serves the vector. With a correctly rounded reciprocal, one correction makes a quotient correctly
-// rounded too (Markstein), provided that nothing overflows or underflows on the way.
-template <class T, int N> INLINE Vec<T, N> divide_by(Vec<T, N> a, Vec<T, 1> divisor) {
+// rounded too (Markstein), provided that nothing overflows or underflows on the way. Underflow spoils only quotients below
+// 2^-50, so it need not be looked for if they are to be QUANTISED.
+template <bool QUANTISED, class T, int N> INLINE Vec<T, N> divide_by(Vec<T, N> a, Vec<T, 1> divisor) {
   if constexpr (kSame<T, f32>) {
     const f32 y = divisor.cell[0], reciprocal = 1 / y;
-    f32 largest = 0;
+    f32 squares = 0;
     u32 smallest = ~0U;  // Twice the bits, less one: zero counts as large.
     LANES(N) {
-      largest = ::fmaxf(largest, ::fabsf(a.cell[lane]));
+      squares = ::fmaf(a.cell[lane], a.cell[lane], squares);
       const u32 size = f32_bits(a.cell[lane]) * 2 - 1;
       smallest = size < smallest ? size : smallest;
     }
-    if (y > 0x1p-50F && y < 0x1p50F && largest < 0x1p60F && smallest > f32_bits(0x1p-60F) * 2) {
+    if (y > 0x1p-50F && y < 0x1p50F && squares < 0x1p120F && (QUANTISED || smallest > f32_bits(0x1p-60F) * 2)) {
       LANES(N) {
         const f32 estimate = a.cell[lane] * reciprocal;
         a.cell[lane] = ::fmaf(-::fmaf(estimate, y, -a.cell[lane]), reciprocal, estimate);

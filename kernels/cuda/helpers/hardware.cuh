@@ -37,6 +37,12 @@ INLINE void wait_for_predecessor(u32 overlap) {
 //: FAULT
 #define FAULT(number, message) __assertfail("cupola: " message, "generated kernel", 0, __func__, 1)
 
+//: note_fault take_fault
+// One for all launches will do, since nothing runs on the GPU after a fault.
+__device__ u32 noted_fault;
+INLINE void note_fault(u32 number) { noted_fault = number; }
+INLINE u32 take_fault() { return atomicExch(&noted_fault, 0); }
+
 //: SHARED sync_block
 // An array that the block's threads share.
 #define SHARED(type, name, count) __shared__ __align__(16) type name[count]
@@ -70,12 +76,26 @@ INLINE u32 grid_size() { return gridDim.x; }
 //: sync_warp
 INLINE void sync_warp() { __syncwarp(); }
 
+//: keep_order
+// ptxas moves nothing across this, though it only signals an event that no counter listens to.
+INLINE void keep_order() { asm volatile("pmevent 0;" ::: "memory"); }
+
 //: shuffle
 // The word of another thread of the warp. Threads that have returned take no part, and are never asked.
 INLINE u32 shuffle(u32 word, u32 from_lane) { return __shfl_sync(~0U, word, from_lane); }
 
 //: shuffle_xor
 INLINE u32 shuffle_xor(u32 word, int distance) { return __shfl_xor_sync(~0U, word, distance); }
+
+//: largest_in_warp
+INLINE i32 largest_in_warp(i32 x) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(~0U, x);
+#else
+  STEPS (5) x = max(x, __shfl_xor_sync(~0U, x, 1 << step));
+  return x;
+#endif
+}
 
 //: CLUSTER_KERNEL cluster_arrive cluster_wait sync_cluster write_remote
 #define CLUSTER_KERNEL(blocks, ...) extern "C" __global__ void __cluster_dims__(blocks) __launch_bounds__(__VA_ARGS__)

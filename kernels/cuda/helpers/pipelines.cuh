@@ -69,6 +69,20 @@ template <int BLOCKS> INLINE void load_box(void* to, const TensorMap& map, int x
   }
 }
 
+//: load_box_5d
+INLINE void load_box_5d(void* to, const TensorMap& map, int x, int y, int z, int v, int w, u64* barrier) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
+               ::"r"(shared_address(to)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(v), "r"(w), "r"(shared_address(barrier)) : "memory");
+}
+
+//: count_round
+// Atomically steps a shared counter, which starts again after `last`, and gives what it held.
+INLINE u32 count_round(u32* counter, u32 last) {
+  u32 before;
+  asm volatile("atom.shared.inc.u32 %0, [%1], %2;" : "=r"(before) : "r"(shared_address(counter)), "r"(last) : "memory");
+  return before;
+}
+
 //: raise_registers lower_registers
 // Sets how many registers each thread of the warp group has. One waits for what others give up.
 template <int COUNT> INLINE void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }

@@ -8,6 +8,20 @@ INLINE void add_each(A& fold, const Vec<T, N>& v, idx column, int count = N) {
     if (lane < count) fold.add(pick(v, lane), literal<i64>(column + lane));
 }
 
+//: add_to_position
+// Only a vector's best element is compared with the best so far.
+template <bool LARGEST, int N>
+INLINE void add_to_position(ArgExtreme<f32, 1, LARGEST>& fold, const Vec<f32, N>& v, idx column, int count = N) {
+  Extreme<f32, 1, LARGEST> best = {pick(v, 0)};
+  add_each(best, v, column, count);
+  const f32 value = get(best.value, 0);
+  int first = N - 1;
+  LANES (N - 1) first = v.cell[N - 2 - lane] == value ? N - 2 - lane : first;
+  if (value != value)
+    LANES (N - 1) first = v.cell[N - 2 - lane] != v.cell[N - 2 - lane] ? N - 2 - lane : first;
+  fold.add(best.value, literal<i64>(column + first));
+}
+
 //: add_halves
 // For a vector of 16-bit floats, which can be compared in pairs before they are widened.
 template <bool LARGEST, class T, int N>
@@ -94,6 +108,38 @@ INLINE A fold_warp(A fold) {
   }
 }
 
+//: rank_of
+// An integer that is ordered as the float is, with NaN above all. Its low bits turn back in the same way.
+INLINE i32 ordered(i32 bits) { return bits ^ (bits >> 31 & 0x7fffffff); }
+INLINE i32 rank_of(f32 x) { return x != x ? 0x7fffffff : ordered(f32_bits(x)); }
+
+//: fold_peaks
+// As fold_warp(), in one instruction for a whole warp.
+template <int COUNT>
+INLINE Max<f32, 1> fold_peaks(Max<f32, 1> fold) {
+  if constexpr (COUNT < 32) return fold_warp<COUNT>(fold);
+  return {literal(f32_from(ordered(largest_in_warp(rank_of(get(fold.value, 0))))))};
+}
+
+//: fold_positions
+// The same in two. Both zeros have one rank.
+template <int COUNT, bool LARGEST>
+INLINE ArgExtreme<f32, 1, LARGEST> fold_positions(ArgExtreme<f32, 1, LARGEST> fold) {
+  if constexpr (COUNT < 32 || sizeof(idx) > 4) return fold_warp<COUNT>(fold);
+  const f32 sign = LARGEST ? 1 : -1;
+  const i32 own = rank_of(fmaf(get(fold.value, 0), sign, 0.F)), best = largest_in_warp(own);
+  const i32 first = -largest_in_warp(own == best ? -i32(get(fold.position, 0)) : -0x7fffffff);
+  return {literal(f32_from(ordered(best)) * sign), literal<i64>(first)};
+}
+
+//: fold_exponentials
+// Each total is scaled once, to the peak of all. These are not fold_warp()'s bits, so it is only for a row's own lanes.
+template <int COUNT>
+INLINE ExpSum<f32, 1> fold_exponentials(ExpSum<f32, 1> fold) {
+  fold.raise_peak(fold_peaks<COUNT>({fold.peak}).value);
+  return {fold.peak, fold_warp<COUNT>(Sum<f32, 1>{fold.total}).value};
+}
+
 //: share_of fold_run
 template <int COUNT, class A>
 INLINE A fold_run(const A* partials) {
@@ -114,14 +160,6 @@ INLINE A share_of(const A* partials) {
   } else {
     return fold_run<COUNT / THREADS>(partials + thread * (COUNT / THREADS));
   }
-}
-
-//: fold_partials
-// Every thread gets the total. A few are quicker to read than to shuffle.
-template <int COUNT, class A>
-INLINE A fold_partials(const A* partials) {
-  constexpr int kThreads = COUNT <= 8 ? 1 : COUNT < 32 ? COUNT : 32;
-  return fold_warp<kThreads>(share_of<COUNT, kThreads>(partials));
 }
 
 //: post_to_cluster

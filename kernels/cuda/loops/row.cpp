@@ -15,6 +15,7 @@ namespace {
 constexpr int kFewRegisters = 48;      // Keeping this many still leaves room for 1,024 threads or so.
 constexpr int kWorkingRegisters = 32;  // For addresses and the values in flight.
 constexpr int kMostFetchedEarly = 16384;
+constexpr int kMostReadByAll = 8;
 constexpr int64_t kAllSteps = std::numeric_limits<int64_t>::max();
 
 // The 16-bit value whose widened form a maximum or a minimum is taken of, if there is one.
@@ -25,6 +26,23 @@ ScalarId compared_half(const LoopKernel& kernel, ScalarId fold) {
   const bool widens = operand.kind == ScalarKind::Map && operand.op == Op::Cast && operand.dtype == DType::F32;
   return compares && widens && is_half(kernel.scalars[operand.operands[0]].dtype) ? operand.operands[0] : kNoScalar;
 }
+
+bool is_position(const Scalar& fold) { return fold.fold == Fold::ArgMax || fold.fold == Fold::ArgMin; }
+
+bool folds_f32(const LoopKernel& kernel, const Scalar& fold) {
+  return kernel.scalars[fold.operands[0]].dtype == DType::F32;
+}
+
+// The function of folds.cuh that merges neighbouring threads: a row's own lanes, or else their partial results.
+std::string_view merger_of(const LoopKernel& kernel, const Scalar& fold, bool of_lanes) {
+  if (!folds_f32(kernel, fold)) return "fold_warp";
+  if (fold.fold == Fold::Max) return "fold_peaks";
+  if (is_position(fold)) return "fold_positions";
+  return fold.fold == Fold::ExpSum && of_lanes ? "fold_exponentials" : "fold_warp";
+}
+
+// What follows a merge.
+enum class Next : uint8_t { AllThreads, FirstThread };
 
 class Row {
  public:
@@ -71,8 +89,15 @@ class Row {
       out_.close();
     };
     held.sweep(out_, each_step, values.early);
+    // The assembler would also put off the ragged step's load, and a cluster has few other threads to hide that.
+    if (cluster_ > 1 && !values.early.empty() && !(vectors_ == int64_t{schedule_.lanes} * steps))
+      out_.line("keep_order();");
     meanwhile();
-    held.sweep(out_, each_step, values.kept, [&](Body& body) { print_work(pass, body); });
+    held.sweep(out_, each_step, values.kept, [&](Body& body) {
+      print_work(pass, body);
+      // The assembler would leave all the stores to the end, and memory would rest until then.
+      if (steps > 1 && !pass.stores.empty() && staged_ == nullptr) out_.line("keep_order();");
+    });
     for (const ScalarId sort : pass.sorts) {
       const int kept = kernel_.scalars[sort].number;
       const int vectors = kept > 0 ? static_cast<int>(std::bit_ceil<uint64_t>(ceil_div(kept, kRowVector)))
@@ -138,10 +163,13 @@ class Row {
     out_.close();
   }
 
-  // Leaves in each thread the merged accumulators of the `lanes` around it.
-  void merge_lanes(const std::vector<ScalarId>& folds, int lanes) {
+  // Leaves in each thread that goes on the merged accumulators of the `lanes` around it.
+  void merge(const std::vector<ScalarId>& folds, int lanes, Next next, bool of_lanes = true) {
     const int cluster = cluster_;
-    for (const ScalarId fold : folds) out_.line("fold{0} = fold_warp<{1}>(fold{0});", fold, std::min(lanes, kWarp));
+    for (const ScalarId fold : folds) {
+      out_.line("fold{0} = {1}<{2}>(fold{0});", fold, merger_of(kernel_, kernel_.scalars[fold], of_lanes),
+                std::min(lanes, kWarp));
+    }
     if (lanes <= kWarp || folds.empty()) return;
     if (cluster > 1 && !std::exchange(cluster_met_, true)) out_.line("cluster_wait();");
     std::vector<std::string> partials;
@@ -155,8 +183,12 @@ class Row {
       }
     }
     out_.line("{}", cluster > 1 ? "sync_cluster();" : "sync_block();");
+    if (next == Next::FirstThread) out_.line("if ({} >= 32) return;", cluster > 1 ? "player" : "thread_index()");
+    // A few are quicker to read than to shuffle.
+    const int sharing = lanes / kWarp <= kMostReadByAll ? 1 : std::min(lanes / kWarp, kWarp);
     for (size_t i = 0; i < folds.size(); ++i) {
-      out_.line("fold{} = fold_partials<{}>({});", folds[i], lanes / kWarp, partials[i]);
+      out_.line("fold{0} = {1}<{2}>(share_of<{3}, {2}>({4}));", folds[i],
+                merger_of(kernel_, kernel_.scalars[folds[i]], false), sharing, lanes / kWarp, partials[i]);
     }
   }
 
@@ -200,8 +232,12 @@ class Row {
     for (const ScalarId fold : pass.folds) {
       const ScalarId half = compared_half(kernel_, fold);
       const std::string operand = body.vector(half != kNoScalar ? half : kernel_.scalars[fold].operands[0]);
-      out_.line("{}(fold{}, {}, {}{});", half != kNoScalar ? "add_halves" : "add_each", fold, operand,
-                out_.text(column_), count_.empty() ? "" : ", " + count_);
+      const bool finds = is_position(kernel_.scalars[fold]) && folds_f32(kernel_, kernel_.scalars[fold]);
+      out_.line("{}(fold{}, {}, {}{});",
+                half != kNoScalar ? "add_halves"
+                : finds           ? "add_to_position"
+                                  : "add_each",
+                fold, operand, out_.text(column_), count_.empty() ? "" : ", " + count_);
     }
     for (const ScalarId sort : pass.sorts) {
       const std::string keys = body.vector(kernel_.scalars[sort].operands[0]);
@@ -230,11 +266,16 @@ class Row {
 // Loaded in their own pass, the shared values would wait for the reductions, and each for the last step's stores.
 void load_shared_values_first(const LoopWriter& out, const PersistentRows& schedule, const Stages& stages,
                               std::vector<LiveValues>& live) {
-  const std::vector<ScalarId> loads = shared_loads(out.kernel(), stages);
-  int bytes = bytes_held(out.kernel(), stages);
-  for (const ScalarId id : loads) bytes += size_of(out.kernel().scalars[id].dtype);
+  const LoopKernel& kernel = out.kernel();
+  std::vector<ScalarId> loads = loads_for_whole_vectors(kernel, stages);
+  int in_step = bytes_held(kernel, stages) * kRowVector / 4 + static_cast<int>(loads.size());
+  for (const ScalarId id : shared_loads(kernel, stages)) {
+    if (std::ranges::count(loads, id) > 0) continue;
+    loads.push_back(id);
+    in_step += size_of(kernel.scalars[id].dtype) * kRowVector / 4;
+  }
   const int available = kRegistersInMultiprocessor / (schedule.threads * std::max(schedule.resident_blocks, 1));
-  if (bytes * schedule.steps * kRowVector / 4 > std::min(kFewRegisters, available - kWorkingRegisters)) return;
+  if (in_step * schedule.steps > std::min(kFewRegisters, available - kWorkingRegisters)) return;
   for (const ScalarId id : loads) {
     for (LiveValues& values : live) {
       std::erase(values.early, id);
@@ -286,7 +327,8 @@ void print_held_passes(LoopWriter& out, const PersistentRows& schedule, Row& row
       row.prefetch(schedule.rows_ahead);
       row.load_for_stores(stages, /*dependent=*/true);
     });
-    row.merge_lanes(pass.folds, schedule.lanes);
+    const bool is_last = &pass == &stages.passes.back() && stages.totals.empty() && !schedule.staged;
+    row.merge(pass.folds, schedule.lanes, is_last ? Next::FirstThread : Next::AllThreads);
     row.publish(pass.folds);
   }
   row.store_row(stages.row_stores);
@@ -344,7 +386,7 @@ Printed print(LoopWriter& out, const LoopedRows& schedule) {
   row.prefetch(schedule.rows_ahead);
   for (const Pass& pass : stages.passes) {
     row.looped_pass(pass);
-    row.merge_lanes(pass.folds, schedule.lanes);
+    row.merge(pass.folds, schedule.lanes, &pass == &stages.passes.back() ? Next::FirstThread : Next::AllThreads);
     row.publish(pass.folds);
   }
   row.store_row(stages.row_stores);
@@ -370,7 +412,7 @@ Printed print(LoopWriter& out, const SplitRows& schedule) {
       for (const ScalarId fold : folds) {
         out.line("auto fold{} = share_of<{}, {}>({});", fold, sharing, gathering, partials(fold, row));
       }
-      row.merge_lanes(folds, gathering);
+      row.merge(folds, gathering, Next::AllThreads, /*of_lanes=*/false);
       row.publish(folds);
     }
   };
@@ -380,7 +422,7 @@ Printed print(LoopWriter& out, const SplitRows& schedule) {
     Row row(out, schedule, schedule.lanes);
     gather(row, number);
     row.looped_pass(pass);
-    row.merge_lanes(pass.folds, schedule.threads);
+    row.merge(pass.folds, schedule.threads, Next::FirstThread);
     for (const ScalarId fold : pass.folds) {
       offsets[fold] = printed.workspace_bytes;
       printed.workspace_bytes = printed.workspace_bytes + out.rows() * sharing * accumulator_bytes(kernel, fold);

@@ -110,7 +110,7 @@ void NormPrologue::print_pass(const Pass& pass, Body& per_token, const std::stri
   }
   if (warps > 1 && !pass.folds.empty()) out_.line("sync_block();");
   for (const ScalarId fold : pass.folds) {
-    if (warps > 1) out_.line("fold{0} = fold_partials<{1}>(of_warps{0});", fold, warps);
+    if (warps > 1) out_.line("fold{0} = fold_run<{1}>(of_warps{0});", fold, warps);
     out_.line("if (thread_index() == 0) statistic{0}[own] = get(fold{0}.result(), 0);", fold);
     per_token.bind(fold, {fmt::format("fold{}.result()", fold), 1});
   }

@@ -147,6 +147,7 @@ class Streaming {
 }  // namespace
 
 Printed print(Writer& out, MatmulKernel& kernel, const StreamingMatmul& schedule) {
+  if (schedule.in_groups) out.defer_faults();
   if (schedule.row_parts > 1) deal_depth_from_parts(out, kernel, schedule);
   return Streaming(out, kernel, schedule).print();
 }

@@ -4,7 +4,7 @@ namespace cupola::cuda {
 namespace {
 
 constexpr int kVector = TableLayout::kVector;
-constexpr int kMostStepsLoadedEarly = 4;
+constexpr int kMostStepsLoadedEarly = 4;  // Twice that with registers to spare.
 constexpr size_t kMostEarlyLoads = 4;
 
 }  // namespace
@@ -15,7 +15,9 @@ SumTable::SumTable(Writer& out, const MatmulKernel& kernel, const Section& secti
       kernel_(kernel),
       section_(section),
       layout_(layout),
-      early_loads_(runs_epilogue && steps() <= kMostStepsLoadedEarly ? loads_of_epilogue() : std::vector<ScalarId>()),
+      early_loads_(runs_epilogue && steps() <= kMostStepsLoadedEarly * (layout.has_spare_registers ? 2 : 1)
+                       ? loads_of_epilogue()
+                       : std::vector<ScalarId>()),
       held_(early_loads_.empty() ? 1 : steps(), kVector) {
   held_.declare(out_, early_loads_);
 }

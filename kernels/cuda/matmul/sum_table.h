@@ -17,6 +17,7 @@ struct TableLayout {
   int cluster;
   int tables = 1;  // In each block.
   int padding = kVector;
+  bool has_spare_registers = false;
 
   int pitch() const { return width + padding; }
   int size() const { return tokens * pitch(); }

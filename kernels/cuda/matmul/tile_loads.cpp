@@ -45,6 +45,7 @@ class Loaders {
 
  private:
   int bytes_of(const Operand& operand) const { return size_of(kernel_.scalars[operand.scalar].dtype); }
+  int size_in_stage(const Operand& operand) const { return operand.rows * kRowBytes * schedule_.panels; }
   int steps_of(const Operand& operand) const { return operand.rows * kPiecesInRow / schedule_.loaders(); }
 
   void leave_others_turns() {
@@ -58,7 +59,7 @@ class Loaders {
         {first.activation, schedule_.activations[pass.front()], false, schedule_.tokens, 0, kernel_.tokens, depth}};
     for (const int product : pass) {
       operands.push_back({kernel_.products[product].weight, schedule_.weights[product], true, tiling_.width_of(section),
-                          operands.back().offset + operands.back().rows * kRowBytes, tiling_.features_of(section),
+                          operands.back().offset + size_in_stage(operands.back()), tiling_.features_of(section),
                           depth});
     }
     const auto each = [&](Loader loader, void (Loaders::*work)(const Operand&)) {
@@ -66,12 +67,12 @@ class Loaders {
       for (const Operand& operand : operands) {
         if (operand.route.loader != loader) continue;
         if (work) (this->*work)(operand);
-        bytes += operand.rows * kRowBytes;
+        bytes += size_in_stage(operand);
       }
       return bytes;
     };
 
-    const int columns = kRowBytes / bytes_of(operands[0]);
+    const int columns = schedule_.panels * kRowBytes / bytes_of(operands[0]);
     const auto start_boxes = [&](bool of_weights) {
       if (of_weights) out_.line("barrier_expect(ring.full(), {});", each(Loader::TensorMap, nullptr));
       boxes_ = 0;
@@ -150,18 +151,34 @@ class Loaders {
                         strided.offset,
                         {operand.depth, operand.extent, batches},
                         {pitch, batched ? strided.batch_stride : pitch},
-                        {kRowBytes / bytes_of(operand), rows}};
+                        {kRowBytes / bytes_of(operand), rows, 1}};
     if (across) std::swap(map.extents[0], map.extents[1]);
-    auto known = std::ranges::find(maps_, map);
-    if (known == maps_.end()) known = maps_.insert(known, std::move(map));
+    if (schedule_.panels > 1) return load_panels(operand, std::move(map), batched);
+    const size_t number = number_of(std::move(map));
     for (int row = 0; row < operand.rows; row += rows) {
       const std::string along = fmt::format("{} + {}", operand.first(), row);
       const std::string turn =
           cluster > 1 ? fmt::format("if (block_index() % {} == {}) ", cluster, boxes_++ % cluster) : "";
       out_.line("{}load_box<{}>(ring.tiles() + {}, map{}, {}, {}, {}, ring.full());", turn, cluster,
-                operand.offset + row * kRowBytes, known - maps_.begin(), across ? along : "start",
-                across ? "start" : along, batched ? "batch" : "0");
+                operand.offset + row * kRowBytes, number, across ? along : "start", across ? "start" : along,
+                batched ? "batch" : "0");
     }
+  }
+
+  // In one box, for which the depth is cut into two axes.
+  void load_panels(const Operand& operand, TensorMapSource map, bool batched) {
+    const int panel = map.box[0];
+    map.extents = {panel, operand.extent, operand.depth / panel, map.extents[2], 1};
+    map.strides = {map.strides[0], panel, map.strides[1], panel};
+    map.box[2] = schedule_.panels;
+    out_.line("load_box_5d(ring.tiles() + {}, map{}, 0, {}, start / {}, {}, 0, ring.full());", operand.offset,
+              number_of(std::move(map)), operand.first(), panel, batched ? "batch" : "0");
+  }
+
+  size_t number_of(TensorMapSource map) {
+    const size_t number = std::ranges::find(maps_, map) - maps_.begin();
+    if (number == maps_.size()) maps_.push_back(std::move(map));
+    return number;
   }
 
   // Opens a loop over the thread's pieces, each of which starts at `row` and `byte` of the tile.

@@ -4,36 +4,6 @@
 #include "scheduler/cuda/matmuls.h"
 
 namespace cupola::cuda {
-namespace {
-
-constexpr int kCheckThreads = 128;
-
-// A failed check calls a function, and in a kernel with any call the assembler makes each wgmma wait for the last.
-// So checks that go by the token alone, as those of gathers and scatters do, move to a launch before it.
-std::optional<Function> hoist_checks(Writer& out, MatmulKernel& kernel) {
-  std::vector<ScalarId> checks;
-  for (ScalarId id = 0; id < std::ssize(kernel.scalars); ++id) {
-    if (kernel.scalars[id].kind == ScalarKind::Require) checks.push_back(id);
-  }
-  const std::vector<bool> needed = reachable_from(kernel, checks);
-  for (size_t id = 0; id < needed.size(); ++id) {
-    const Scalar& scalar = kernel.scalars[id];
-    const bool varies = uses(scalar.index, Role::Loop, kFeature) || uses(scalar.index, Role::Loop, kDepth) ||
-                        (kernel.groups && uses(scalar.index, Role::Outer, static_cast<int>(Outer::Batch)));
-    if (needed[id] && (varies || scalar.kind == ScalarKind::Product || scalar.kind == ScalarKind::Total))
-      return std::nullopt;
-  }
-  if (checks.empty()) return std::nullopt;
-  const Index rows = kernel.batches * kernel.tokens;
-  out.line("const idx row = idx(block_index()) * {} + thread_index();", kCheckThreads);
-  out.line("if (row >= {}) return;", out.text(rows));
-  out.line("const idx batch = row / {0}, token = row % {0};", out.text(kernel.tokens));
-  Body(out, {}).values(checks);
-  for (const ScalarId id : checks) kernel.scalars[id].fault = Fault::None;
-  return Function{out.take_lines(), ceil_div(rows, kCheckThreads), kCheckThreads};
-}
-
-}  // namespace
 
 void declare_side(Writer& out, const TiledMatmul& schedule) {
   out.line("const auto staged = all_staged + side * {};", schedule.staged_tokens() * schedule.staging_pitch() / 2);
@@ -45,7 +15,7 @@ void turn_side(Writer& out, const TiledMatmul& schedule) {
 }
 
 Printed print(Writer& out, MatmulKernel& kernel, const TiledMatmul& schedule) {
-  std::optional<Function> checks = out.target().has_warp_groups ? hoist_checks(out, kernel) : std::nullopt;
+  if (out.target().has_warp_groups) out.defer_faults();
   const Tiling tiling{out, kernel, schedule, schedule.cluster};
   const int barriers_at = tiling.ring_bytes() + schedule.staging_bytes();
   const int registers = registers_to_multiply(kernel, schedule, out.target());
@@ -103,7 +73,6 @@ Printed print(Writer& out, MatmulKernel& kernel, const TiledMatmul& schedule) {
   Printed printed = with_totals(tiling, schedule,
                                 {std::move(roles), blocks, schedule.threads, schedule.cluster, out.take_lines(),
                                  shared_bytes, /*waits_itself=*/true});
-  if (checks) printed.functions.insert(printed.functions.begin(), std::move(*checks));
   printed.resident_blocks = 1;
   printed.tensor_maps = std::move(maps);
   return printed;

@@ -117,12 +117,34 @@ INLINE Vec<T, 2> value_of_lane(const Vec<T, 2>& own, u32 from_lane) {
   return each_word(own, [&](u32 word, int) { return shuffle(word, from_lane); });
 }
 
+//: multiply_short_stage
+// With mma.sync. Each of the stage's operands has PANELS tiles in a row: of up to 16 TOKENS, and then of WIDTH features
+// of each product. The warp has COUNT / 4 times eight of the features, from `feature` on.
+template <bool BRAIN, int PANELS, int TOKENS, int WIDTH, int COUNT>
+INLINE void multiply_short_stage(f32 (&sums)[COUNT], const u8* stage, int feature) {
+  const int own = thread_index() % 32;
+  const auto matrices = [&](int row, int byte) {
+    return load_matrices<false>(stage + piece_in_tile<false>(row, byte));
+  };
+  STEPS (2 * PANELS) {
+    const int panel = step / 2, byte = step % 2 * 64, token = panel * TOKENS + own % TOKENS;
+    const Words<4> a[] = {matrices(token, byte + own / 16 * 16), matrices(token, byte + own / 16 * 16 + 32)};
+    LANES (COUNT / 4) {
+      const int at = feature + 8 * lane + own % 8;
+      const Words<4> b =
+          matrices(PANELS * TOKENS + (at / WIDTH * PANELS + panel) * WIDTH + at % WIDTH, byte + own / 8 * 16);
+      mma<BRAIN>(sums + 4 * lane, sums + 4 * lane + 2, a[0].word, b.word);
+      mma<BRAIN>(sums + 4 * lane, sums + 4 * lane + 2, a[1].word, b.word + 2);
+    }
+  }
+}
+
 //: deposit_fragment
-// Writes a thread's sums from wgmma into a table with PITCH words for each token.
+// Writes a thread's sums of the 16 tokens from `first` on into a table with PITCH words for each token.
 template <int PITCH, int COUNT>
-INLINE void deposit_fragment(f32* table, const f32 (&sums)[COUNT], int tokens) {
+INLINE void deposit_fragment(f32* table, const f32 (&sums)[COUNT], int first, int tokens) {
   STEPS (2) {
-    const int token = thread_index() / 32 * 16 + 8 * step + thread_index() % 32 / 4;
+    const int token = first + 8 * step + thread_index() % 32 / 4;
     if (token >= tokens) continue;
     LANES (COUNT / 4) {
       const f32* const two = sums + 4 * lane + 2 * step;

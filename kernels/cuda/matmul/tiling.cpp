@@ -10,7 +10,7 @@ constexpr int kTokensInBand = 2048;
 }  // namespace
 
 int Tiling::ring_bytes() const {
-  return schedule.stages * (schedule.tokens + widest_pass(kernel, schedule)) * Tiles::kRowBytes;
+  return schedule.stages * (schedule.tokens + widest_pass(kernel, schedule)) * Tiles::kRowBytes * schedule.panels;
 }
 
 Index Tiling::feature_tiles() const {
@@ -64,7 +64,8 @@ void Tiling::declare_ring(int barriers_at, size_t maps, const std::function<void
 }
 
 void Tiling::declare_turns(const Product& product) const {
-  const Index all = ceil_div(product.depth, Tiles::kRowBytes / size_of(kernel.scalars[product.weight].dtype));
+  const Index all =
+      ceil_div(product.depth, schedule.panels * Tiles::kRowBytes / size_of(kernel.scalars[product.weight].dtype));
   if (slices == 1) return out.line("const idx first_turn = 0, turns = {};", out.text(all));
   out.line("const idx first_turn = slice * {0}, turns = least({0}, {1} - first_turn);", out.text(ceil_div(all, slices)),
            out.text(all));

@@ -76,6 +76,21 @@ INLINE u32 first_lane_where(bool condition) {
   STEPS(5) { const u32 other = shuffle_xor(first, 1 << step); first = other < first ? other : first; }
   return first;
 }
+INLINE void keep_order() {}
+static u32 noted_fault;
+INLINE void note_fault(u32 number) { noted_fault = number; }
+INLINE u32 take_fault() {
+  const u32 number = noted_fault;
+  noted_fault = 0;
+  return number;
+}
+INLINE i32 largest_in_warp(i32 x) {
+  STEPS (5) {
+    const i32 other = shuffle(x, thread_index() ^ 1 << step);
+    x = other > x ? other : x;
+  }
+  return x;
+}
 INLINE u32 lanes_where(bool condition) {
   u32 bits = u32(condition) << thread_index() % 32;
   STEPS(5) bits |= shuffle_xor(bits, 1 << step);

@@ -25,6 +25,15 @@ template <int BLOCKS> INLINE void load_box(void* to, const TensorMap& map, int x
   const int coordinates[] = {x, y, z};
   machine->load_box(to, map.position, coordinates, barrier, BLOCKS);
 }
+INLINE void load_box_5d(void* to, const TensorMap& map, int x, int y, int z, int v, int w, u64* barrier) {
+  const int coordinates[] = {x, y, z, v, w};
+  machine->load_box(to, map.position, coordinates, barrier, 1);
+}
+INLINE u32 count_round(u32* counter, u32 last) {
+  const u32 before = *counter;
+  *counter = before == last ? 0 : before + 1;
+  return before;
+}
 template <int COUNT> INLINE void raise_registers() {}
 template <int COUNT> INLINE void lower_registers() {}
 
