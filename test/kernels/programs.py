@@ -28,6 +28,15 @@ def randn(*shape, dtype=torch.float32, skew=0):
     return values.to(dtype)[skew:].view(shape)
 
 
+def awkward_rows(length):
+    """Ties, both zeros, infinities and NaN of either sign."""
+    x = torch.randint(-2, 3, (8, length)).float()
+    x[1], x[2], x[3] = x[1].sign() * 0.0, -torch.inf, torch.inf
+    x[4, -1], x[5, 7::5], x[6, length // 2 :] = torch.nan, -torch.nan, torch.nan
+    x[7] = -x[7].abs() - 1
+    return x
+
+
 def norms(x):
     return x.softmax(-1), F.layer_norm(x, x.shape[-1:]), x.argmax(-1)
 
@@ -93,6 +102,11 @@ PROGRAMS = {
     "cluster_rows": Program(norms, lambda: [randn(2, 50257, dtype=torch.bfloat16)], {"cluster"}),
     "long_rows": Program(lambda x: (x.log_softmax(-1), *folds(x, -1)), lambda: [randn(2, 300007)], {"split"}),
     "rows_in_one_pass": Program(lambda x: (x.logsumexp(-1), x.sum(-1)), lambda: [randn(3, 33011, skew=1)], {"split"}),
+    "peaks_with_ties": Program(
+        lambda x: (x.argmax(-1), x.argmin(-1), x.amax(-1).nan_to_num(7)),
+        lambda: [awkward_rows(length) for length in (15, 700, 4099, 70001)],
+        {"persistent"},
+    ),
     "row_values": Program(
         lambda x: x * x[:, :1].abs().lgamma(), lambda: [randn(70, 48), randn(64, 1200)], {"persistent"}
     ),

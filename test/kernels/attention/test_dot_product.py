@@ -4,12 +4,13 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import cupola
 from conftest import needs_gpu
 from host_cuda import has_nvrtc, nvrtc_log
-from kernels.attention.cases import MASKS, Sizes, added, assert_near, attend, exact, filled, placed
+from kernels.attention.cases import MASKS, Sizes, added, assert_near, attend, exact, filled, placed, places
 from python.helpers import compiled
 
 GPU = pytest.param("cuda", marks=needs_gpu)
@@ -201,7 +202,7 @@ def test_the_librarys_backward_pass_follows_our_forward_pass(where, backend, mon
 def test_a_bias_that_a_batch_looks_up_is_stored_once(batch, stored, where):
     def mask_of(table, lengths):
         places = torch.arange(72, device=table.device)
-        bias = table[(places[:, None] - places).clamp(-8, 7) + 8].permute(2, 0, 1)
+        bias = table[(places[:, None] * 3 + places) % 16].permute(2, 0, 1)
         return bias + torch.where(places < lengths[:, None, None, None], 0, -torch.inf).to(bias.dtype)
 
     def program(q, k, v, table, lengths):
@@ -214,6 +215,62 @@ def test_a_bias_that_a_batch_looks_up_is_stored_once(batch, stored, where):
         assert_near(compiled(program)(q, k, v, *more)[0], exact(q, k, v, mask_of(*more)))
         written = [tensor for kernel in cupola.explain(program, (q, k, v, *more)).kernels for tensor in kernel.writes]
     assert [tensor for tensor in written if "72, 72" in tensor] == ["bf16[1, 3, 72, 72]"] * stored
+
+
+def distances(q, k):
+    return places(k) - places(q)[:, None]
+
+
+BIASES = {
+    "looked_up": lambda q, k, table: table[distances(q, k).clamp(-8, 7) + 8].permute(2, 0, 1),
+    "shifted": lambda q, k, table: table[(5 - distances(q, k)).abs() % 16, :1].permute(2, 0, 1),
+    "logarithm": lambda q, k, table: (distances(q, k).abs().log1p() * table[0, :, None, None]).to(q.dtype),
+    "by_key": lambda q, k, table: table[(distances(q, k) + places(k)) % 16].permute(2, 0, 1),
+    "strided": lambda q, k, table: table[distances(q, k.repeat(1, 1, 2, 1))[:, ::2] % 16].permute(2, 0, 1),
+}
+
+
+@pytest.mark.parametrize("where", ["cpu", 90, GPU])
+@pytest.mark.parametrize("name", BIASES)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_bias_that_follows_the_distance_comes_from_a_table_of_distances(name, dynamic, where, monkeypatch):
+    def mask_of(q, k, table):
+        return BIASES[name](q, k, table) + added(q, distances(q, k) < 9, -torch.inf)
+
+    def program(q, k, v, table):
+        mask, keys = mask_of(q, k, table), k.shape[2]
+        # As torch does on a GPU, for the memory-efficient kernel.
+        return attend(q, k, v, F.pad(mask, (0, 8 - keys % 8))[..., :keys] if where == 90 else mask)
+
+    monkeypatch.setenv("CUPOLA_ATTENTION", "cupola")
+    with placed(where) as device:
+        q, k, v = MANY.operands(device)
+        operands = q, k, v, torch.randn(16, 2, device=device).to(q.dtype)
+        wanted = exact(q, k, v, mask_of(q, k, operands[3]))
+        assert_near(compiled(program, dynamic=dynamic)(*operands), wanted)
+        kernels = cupola.explain(program, operands, dynamic=dynamic).kernels
+    written = [tensor for kernel in kernels for tensor in kernel.writes]
+    assert any(f"{75 + 139 - 1}]" in tensor for tensor in written) == (name not in ("by_key", "strided"))
+    assert any(tensor.startswith("i32") for tensor in written), "the mask must keep its table of blocks"
+
+
+@pytest.mark.parametrize("where", [90, GPU])
+@pytest.mark.parametrize("layout", ["repeated", "shared_by_batch", "one_line", "misaligned"])
+def test_tensor_maps_load_what_has_strides(layout, where):
+    def program(q, k, v):
+        return attend(q, k, v, distances(q, k) < 40)
+
+    with placed(where) as device:
+        q, k, v = Sizes(2, 2, 2, 75, 210, 72).operands(device)
+        if layout == "shared_by_batch":
+            k = k[:1].expand_as(v)
+        elif layout == "one_line":
+            k = k[:, :, :1].expand_as(v)
+        elif layout == "misaligned":
+            k = torch.cat([k[..., :1], k], -1)[..., 1:]
+        assert_near(compiled(program)(q, k, v), exact(q, k, v, distances(q, k) < 40))
+        schedule = the_kernel(program, (q, k, v)).schedule
+    assert ("tensor maps" in schedule) == (layout in ("repeated", "shared_by_batch") and "wgmma" in schedule)
 
 
 def test_layers_share_their_table_and_store_no_mask():

@@ -136,3 +136,26 @@ def test_gradients_of_the_log_sum_exp_and_of_keys_that_batches_share(where):
         q, k, v = Sizes(2, 1, 2, 20, 70, 16, torch.float32).operands(device)
         mask = create_block_mask(lambda b, h, i, j: j % 3 > b, 2, None, 20, 70, device)
         check_gradients(program, program, (q, k[:1], v[:1]))
+
+
+def test_look_ups_by_position_need_no_check():
+    document, table = torch.arange(150) // 45, torch.randn(2, 250)
+    mask = create_block_mask(lambda b, h, i, j: document[i] == document[j], None, None, 100, 150, "cpu")
+
+    def program(*qkv):
+        return flex_attention(*qkv, lambda s, b, h, i, j: s + table[h, i - j + 149], mask, enable_gqa=True)
+
+    with placed(90):
+        assert_near(*check(program, MANY.operands("cpu")))
+        assert not any("fault" in each.source.lower() for each in cupola.explain(program, MANY.operands("cpu")).kernels)
+
+
+@pytest.mark.parametrize(("length", "shift"), [(248, 149), (250, -102)])
+def test_a_look_up_that_passes_an_end_by_one_is_an_error(length, shift):
+    table = torch.randn(length)
+
+    def program(*qkv):
+        return flex_attention(*qkv, lambda s, b, h, i, j: s + table[i - j + shift], enable_gqa=True)
+
+    with placed(90), pytest.raises((IndexError, RuntimeError), match="out of range"):
+        compiled(program)(*MANY.operands("cpu"))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import cupola
 from cases.builders import BUILDERS, run
@@ -144,3 +145,45 @@ def test_the_host_run_traps_an_access_past_the_end(program):
 def test_edge_case(builder):
     with imitating(), torch._dynamo.config.patch(run.DYNAMO_SETTINGS):
         run.run_case(builder, "cupola", "cpu")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8, torch.float8_e4m3fn], ids=str)
+def test_a_row_divided_by_its_scale_is_exact_at_every_size(dtype):
+    def program(x, scale):
+        quotient = x / scale
+        if dtype == torch.int8:
+            return quotient.round().clamp(-127, 127).to(dtype)
+        return quotient if dtype == torch.float32 else quotient.clamp(-448, 448).to(dtype)
+
+    torch.manual_seed(0)
+    powers = torch.tensor([-140.0, -110, -70, -45, -8, 0, 6, 45, 70, 120]).exp2()
+    x = torch.randn(10, 10, 256) * powers[:, None, None]
+    x[..., :4] = torch.tensor([0.0, -0.0, torch.inf, -torch.inf])
+    scale = (torch.rand(10, 10, 1) + 1) * powers[:, None]
+    with imitating():
+        assert_same_bits([compiled(program)(x, scale)], [program(x, scale)])
+
+
+def test_ranges_settle_no_check_of_another_branch_and_no_huge_index():
+    def program(x, chosen):
+        return torch.where(torch.arange(10) < 16, x, x[chosen])
+
+    x = torch.randn(10)
+    with imitating():
+        with pytest.raises((IndexError, RuntimeError), match="out of range"):
+            compiled(program)(x, torch.full((10,), 99))
+        with pytest.raises((IndexError, RuntimeError), match="out of range"):
+            compiled(lambda x: x[torch.arange(10) + 2**32])(x)
+        assert torch.equal(compiled(lambda x: x[(torch.arange(10) + 2**32).int() - 10])(x), x)
+
+
+def test_a_log_sum_exp_has_its_own_bits_before_a_matmul():
+    def program(x, w):
+        total = x.float().logsumexp(-1, True)
+        return F.linear((x.float() - total).bfloat16(), w), total
+
+    torch.manual_seed(0)
+    rows, w = randn(100, 2, 1024, dtype=torch.bfloat16), randn(16, 1024, dtype=torch.bfloat16)
+    with imitating():
+        fused, alone = compiled(program), compiled(lambda x: x.float().logsumexp(-1, True))
+        assert_same_bits([torch.stack([fused(x, w)[1] for x in rows])], [alone(rows)])

@@ -57,6 +57,40 @@ def test_a_norm_in_the_largest_block_does_not_spill_its_weight():
     assert (kernel.kind, kernel.spilled_bytes) == ("persistent", 0)
 
 
+def rotary_from_a_table(x, w, turns, positions):
+    low, high = F.linear(x, w).unflatten(1, (-1, 64)).chunk(2, -1)
+    cos, sin = turns[positions].unsqueeze(1).chunk(2, -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+
+def rows_into_a_cache(x, w, turns, positions):
+    return x.index_copy(0, positions, F.linear(x, w).relu())
+
+
+def attention_with_a_table(x, w, turns, positions):
+    heads = x.view(1, 4, -1, 64)[:, :, : len(positions)]
+    return F.scaled_dot_product_attention(heads, heads, heads, turns[positions[:, None] ^ positions, 0])
+
+
+@pytest.mark.parametrize(
+    ("program", "tokens"), [(rotary_from_a_table, 16), (rows_into_a_cache, 4096), (attention_with_a_table, 128)]
+)
+def test_a_checked_index_does_not_make_each_wgmma_wait(program, tokens):
+    if not has_nvrtc():
+        pytest.skip("this torch brings no NVRTC")
+    halves = [torch.randn(shape).bfloat16() for shape in [(tokens, 1024), (1024, 1024), (256, 64)]]
+    kernels = cupola.explain(program, (*halves, torch.randint(256, (tokens,))), target="sm_90").kernels
+    (kernel,) = [kernel for kernel in kernels if "wgmma" in kernel.schedule]
+    assert "out of range" in kernel.source
+    assert "serialized" not in nvrtc_log(kernel.source, 90)
+
+
+def test_many_tokens_gather_their_rotary_angles_ahead_of_the_matmul():
+    halves = [torch.randn(shape).bfloat16() for shape in [(256, 1024), (1024, 1024), (256, 64)]]
+    gather, matmul = cupola.explain(rotary_from_a_table, (*halves, torch.arange(256)), target="sm_90").kernels
+    assert (list(gather.writes), matmul.kind) == (["bf16[256, 64]"], "matmul")
+
+
 def persistent_kernel(columns, dynamic):
     x = torch.randn(6, columns)
     (kernel,) = cupola.explain(lambda x: x.softmax(1), (x,), dynamic=dynamic, target="sm_90").kernels

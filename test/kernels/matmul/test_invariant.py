@@ -77,6 +77,24 @@ def test_a_token_has_the_same_bits_in_any_batch_and_layout(where, dtype):
         assert_same_bits([ours(x[-21:], w), ours(x[:1], w.T.contiguous().T)], [whole[-21:], whole[:1]])
 
 
+@pytest.mark.parametrize("where", [90, GPU])
+@pytest.mark.parametrize("name", ["bias_residual", "halves", "siblings", "batched"])
+@pytest.mark.parametrize(("tokens", "depth"), [(1, 64), (5, 1856)])
+def test_few_tokens_take_short_tiles(tokens, depth, name, where):
+    (kernel,) = check(name, Sizes(tokens, 192, depth), where, multiprocessors=64)
+    assert "on mma.sync" in kernel.schedule
+
+
+@pytest.mark.parametrize("where", [90, GPU])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("features", [72, 200])
+def test_a_short_tile_has_the_bits_of_a_tall_one(features, dtype, where):
+    with placed(where, multiprocessors=8) as device:
+        x, w = (torch.randn(rows, 704, device=device).to(dtype) for rows in (70, features))
+        ours = compiled(F.linear, options=INVARIANT)
+        assert_same_bits([ours(x[:1], w), ours(x[-16:], w)], [ours(x, w)[:1], ours(x, w)[-16:]])
+
+
 def test_a_gathered_weight_is_summed_alike_for_few_tokens_and_many():
     def program(x, w, chosen):
         return torch.bmm(x[:, None], w[chosen].mT)
