@@ -66,11 +66,12 @@ std::string_view reason_for_library(const LoweringOptions& options, const Attent
     const bool is_quicker = is_quicker_on_cpu(target, heads.dtype, call.has_few_queries, call.skips);
     return is_quicker ? "" : "On this CPU the library is as quick.";
   }
-  const bool skips = call.skips && is_half(heads.dtype) && options.target_at(heads.place).has_warp_groups;
+  const bool has_wgmma = is_half(heads.dtype) && options.target_at(heads.place).has_warp_groups;
+  const bool skips = call.skips && has_wgmma;
   // A huge mask swamps the log-sum-exp, and what the backward pass then makes of it suits only its own forward pass.
   if (call.feeds_library_backward && !(skips && call.has_moderate_mask))
     return "In training, the library is quicker unless wgmma can skip what a mask hides.";
-  if (skips || call.has_few_queries) return "";
+  if (skips || call.has_few_queries || (call.has_relative_bias && has_wgmma)) return "";
   return "The queries are many, and the library is quicker unless wgmma can skip what a mask hides.";
 }
 

@@ -22,7 +22,8 @@ std::string_view obstacle_to_attention(const LoweringOptions& options, const Att
 
 // A forward pass that the library has a fused kernel for.
 struct LibraryAttention {
-  bool skips = false;  // Its mask may hide whole blocks.
+  bool skips = false;              // Its mask may hide whole blocks.
+  bool has_relative_bias = false;  // It follows the distance from query to key, and the library would need it stored.
   bool has_few_queries = false;
   bool has_moderate_mask = true;
   bool feeds_library_backward = false;

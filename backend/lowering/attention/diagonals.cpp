@@ -72,7 +72,10 @@ class Growths {
 
 }  // namespace
 
-bool is_constant_along_diagonals(Value term) { return Growths().of(term, {0, 0, 1, 1}) == 0; }
+bool follows_distance(Value term) {
+  constexpr AxisSet kBoth = 1 << kQueryAxis | 1 << kKeyAxis;
+  return (varying_axes(term) & kBoth) == kBoth && Growths().of(term, {0, 0, 1, 1}) == 0;
+}
 
 Value diagonals_of(Value term) {
   const Index last_query = term.size(kQueryAxis) - 1;

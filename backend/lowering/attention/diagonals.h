@@ -4,8 +4,8 @@
 
 namespace cupola::lowering {
 
-// Whether a term by batch, head, query and key is known to follow only the distance between the last two.
-bool is_constant_along_diagonals(Value term);
+// Whether a term by batch, head, query and key is known to vary with the last two, and only by their distance.
+bool follows_distance(Value term);
 
 // Of such a term: one element of each diagonal, and the term that those stand for.
 Value diagonals_of(Value term);

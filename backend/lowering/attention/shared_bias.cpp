@@ -11,7 +11,6 @@
 namespace cupola::lowering {
 namespace {
 
-constexpr AxisSet kQueriesAndKeys = 0b1100;
 constexpr AxisSet kAllButBatch = 0b1110;
 constexpr int64_t kFewestSharers = 4;
 constexpr int64_t kMostBiasBytes = 16 << 20;
@@ -71,8 +70,7 @@ Value with_parts_replaced(Value x, const Replace& replace, int depth) {
 }
 
 Value by_distance(const Site& s, Value x) {
-  const bool is_square = (varying_axes(x) & kQueriesAndKeys) == kQueriesAndKeys;
-  if (!is_square || joins(unmoved(x)) || !is_constant_along_diagonals(x)) return {};
+  if (joins(unmoved(x)) || !follows_distance(x)) return {};
   if (is_at_most(s, x.size(2), 0) || is_at_most(s, x.size(3), 0)) return {};
   const Value diagonals = diagonals_of(x);
   return from_diagonals(expand(s.values().stored(without_repeats(diagonals)), diagonals.sizes()), x.sizes());

@@ -254,6 +254,23 @@ def test_a_bias_that_follows_the_distance_comes_from_a_table_of_distances(name, 
     assert any(tensor.startswith("i32") for tensor in written), "the mask must keep its table of blocks"
 
 
+@pytest.mark.parametrize("name", ["looked_up", "slopes"])
+def test_such_a_bias_needs_no_mask_to_stay_out_of_memory(name):
+    def bias_of(q, k, table):
+        return MASKS[name](q, k, None) if name == "slopes" else BIASES[name](q, k, table)[None]
+
+    def program(q, k, v, table):
+        return attend(q, k, v, bias_of(q, k, table))
+
+    with placed(90):
+        q, k, v = MANY.operands("cpu")
+        table = torch.randn(16, 2).to(q.dtype)
+        assert_near(compiled(program)(q, k, v, table), exact(q, k, v, bias_of(q, k, table)))
+        report = cupola.explain(program, (q, k, v, table))
+    assert report.library_calls == []
+    assert not any("75, 139" in tensor for kernel in report.kernels for tensor in kernel.writes)
+
+
 @pytest.mark.parametrize("where", [90, GPU])
 @pytest.mark.parametrize("layout", ["repeated", "shared_by_batch", "one_line", "misaligned"])
 def test_tensor_maps_load_what_has_strides(layout, where):
