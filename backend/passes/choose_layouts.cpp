@@ -268,6 +268,13 @@ class Mover {
   int stranded_reductions_ = 0;
 };
 
+// Only a kernel writes the layout that a copy asks for. The library's clone() keeps its operand's.
+bool may_move(const Trace& trace, const PassContext& context) {
+  const auto is_cpu_image = [](const TraceValue& value) { return value.type.place.is_cpu() && value.type.rank() >= 3; };
+  return convolution_choice(context) != KernelChoice::Library &&
+         (context.lowering->cpu_kernels || std::ranges::none_of(trace.values, is_cpu_image));
+}
+
 bool has_convolution(const Trace& trace) {
   return std::ranges::any_of(trace.calls, [](const TraceCall& call) { return is_convolution(call.call.op); });
 }
@@ -294,13 +301,12 @@ Outcome moved_if_better(const Trace& trace, const PassContext& context) {
 }  // namespace
 
 Trace choose_layouts(Trace trace, const PassContext& context) {
-  if (!has_convolution(trace) || convolution_choice(context) == KernelChoice::Library) return trace;
+  if (!has_convolution(trace) || !may_move(trace, context)) return trace;
   return moved_if_better(trace, context).trace;
 }
 
 std::vector<std::optional<Axes>> layouts_to_save(const Trace& trace, const PassContext& context) {
-  if (convolution_choice(context) == KernelChoice::Library)
-    return std::vector<std::optional<Axes>>(trace.outputs.size());
+  if (!may_move(trace, context)) return std::vector<std::optional<Axes>>(trace.outputs.size());
   return moved_if_better(trace, context).saved_orders;
 }
 

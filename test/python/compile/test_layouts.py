@@ -90,3 +90,13 @@ def test_every_rule_is_for_an_operator():
     for name in RULES:
         packet, _, overload = name.removeprefix("aten::").partition(".")
         assert getattr(getattr(torch.ops.aten, packet), overload or "default").name() == name
+
+
+@pytest.mark.filterwarnings("ignore:cupola. CUPOLA_CXX")
+def test_a_depthwise_convolution_keeps_eagers_strides_with_no_host_compiler(monkeypatch):
+    def fn(x, weight):
+        y = F.conv1d(x, weight, padding="same", groups=2, dilation=2)
+        return y, torch.zeros_like(y)
+
+    monkeypatch.setenv("CUPOLA_CXX", "no compiler")
+    assert_eagers_strides(fn, torch.randn(4, 2).T, torch.randn(4, 1, 2).permute(2, 1, 0))
