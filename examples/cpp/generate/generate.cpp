@@ -14,7 +14,6 @@
 #include <memory>
 #include <stdexcept>
 #include <string>
-#include <string_view>
 #include <vector>
 
 namespace {
@@ -39,11 +38,11 @@ int64_t positions_in_cache(const cupola::Model& model) {
   throw std::runtime_error("the model has no cache of keys and values");
 }
 
-int64_t number(std::string_view word) {
+int64_t number(const std::string& word) {
   int64_t value = 0;
   const char* const last = word.data() + word.size();
   const auto [end, error] = std::from_chars(word.data(), last, value);
-  if (error != std::errc() || end != last) throw std::runtime_error("not a whole number: " + std::string(word));
+  if (error != std::errc() || end != last) throw std::runtime_error("not a whole number: " + word);
   return value;
 }
 
