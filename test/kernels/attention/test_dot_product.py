@@ -305,7 +305,7 @@ def test_layers_share_their_table_and_store_no_mask():
     ("sizes", "name", "target"),
     [
         (MANY, "none", "sm_90"),
-        (MANY, "slopes", "sm_90"),
+        (MANY, "slopes", "sm_80"),
         (MANY, "filled", "sm_80"),
         (FEW, "filled", "sm_75"),
         (Sizes(2, 1, 2, 75, 139, 32, torch.float32), "filled", "sm_90"),
@@ -316,6 +316,11 @@ def test_the_library_keeps_the_rest(sizes, name, target):
     report = cupola.explain(masked_by(name), (*sizes.operands("cpu"), torch.tensor([9, 9])), target=target)
     assert len(report.library_calls) == 1
     assert "attention" not in [kernel.kind for kernel in report.kernels]
+
+
+def test_the_library_keeps_a_stored_bias_with_no_mask():
+    report = cupola.explain(attend, (*MANY.operands("cpu"), torch.randn(1, 2, 75, 139).bfloat16()), target="sm_90")
+    assert len(report.library_calls) == 1
 
 
 @pytest.mark.parametrize(("name", "calls"), [("filled", 0), ("lowest", 1), ("none", 1)])
