@@ -20,7 +20,6 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 import cupola
 from kernels.attention.cases import MASKS, Sizes, added, attend, exact, filled, placed, training
 
-
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 # A name, the program, and the same for float64.
 Spelling = tuple[str, Attention, Attention]
