@@ -48,14 +48,18 @@ std::vector<Selection> select_variants(std::span<const Demand> demands, const Tu
       selections[i].autotune_key = autotune_key(demands[i], first.text_checksum, schedules);
       winner = cached_autotune_result(selections[i].autotune_key, schedules.size());
     }
-    if (winner.value_or(0) == 0) requests.push_back(std::move(first));
+    // The first is built even if it has lost, or each new size would print its text again for the key.
+    requests.push_back(std::move(first));
+    askers.push_back(winner.value_or(0) == 0 ? &selections[i] : nullptr);
     for (size_t k = 1; k < schedules.size(); ++k) {
       if (winner.value_or(k) == k) requests.emplace_back(variants, schedules[k]);
     }
     askers.resize(requests.size(), &selections[i]);
   }
   const std::vector<const Variant*> candidates = build_variants(std::move(requests));
-  for (size_t i = 0; i < candidates.size(); ++i) askers[i]->candidates.push_back(candidates[i]);
+  for (size_t i = 0; i < candidates.size(); ++i) {
+    if (askers[i]) askers[i]->candidates.push_back(candidates[i]);
+  }
   return selections;
 }
 
