@@ -35,6 +35,11 @@ bool cuts_evenly(const MatmulKernel& kernel, const Tiles& tiles) {
   });
 }
 
+bool takes_one_pass(const MatmulKernel& kernel, const Tiles& tiles) {
+  return std::ranges::all_of(kernel.sections,
+                             [&](const Section& section) { return passes_of(kernel, section, tiles).size() == 1; });
+}
+
 int stages_within(int bytes, const MatmulKernel& kernel, const Tiles& tiles) {
   const int stage_bytes = (tiles.tokens + widest_pass(kernel, tiles)) * Tiles::kRowBytes * tiles.panels;
   return std::min((bytes - kBarrierBytes) / stage_bytes, kMostStages);
@@ -108,9 +113,8 @@ std::vector<SlicedMatmul> sliced_schedules(const MatmulKernel& kernel, const Til
   const int stages_in_half = stages_within(kHalfOfSharedMemory, kernel, tiles);
   schedule.resident_blocks = fits_twice && stages_in_half >= kFewestStagesInHalf ? 2 : 1;
   schedule.stages = schedule.resident_blocks > 1 ? stages_in_half : stages_within(target.shared_bytes(), kernel, tiles);
-  const auto has_one_pass = [&](const Section& section) { return passes_of(kernel, section, tiles).size() == 1; };
   // A warp may not get a whole round of the ring ahead, where a barrier's parity would be the same again.
-  if (tiles.loads_by_maps_alone() && std::ranges::all_of(kernel.sections, has_one_pass) && schedule.stages >= kIssuers)
+  if (tiles.loads_by_maps_alone() && takes_one_pass(kernel, tiles) && schedule.stages >= kIssuers)
     schedule.issuers = kIssuers;
   const int most_slices = kernel.batch_invariant ? 1 : std::clamp(fitting, 1, kMostSlices);
   for (schedule.slices = 1; schedule.slices <= most_slices; ++schedule.slices) schedules.push_back(schedule);
@@ -118,13 +122,12 @@ std::vector<SlicedMatmul> sliced_schedules(const MatmulKernel& kernel, const Til
 }
 
 bool can_be_short(const MatmulKernel& kernel, const Tiles& tiles) {
-  const auto has_one_pass = [&](const Section& section) { return passes_of(kernel, section, tiles).size() == 1; };
   const auto has_whole_panels = [&](const Product& product) {
     return is_half(kernel.scalars[product.weight].dtype) && product.depth.known_multiple() * 2 % Tiles::kRowBytes == 0;
   };
   return !kernel.groups && !has(kernel, ScalarKind::Total) && tiles.loads_by_maps_alone() &&
          std::ranges::none_of(tiles.activations, &Route::across) &&
-         std::ranges::none_of(tiles.weights, &Route::across) && std::ranges::all_of(kernel.sections, has_one_pass) &&
+         std::ranges::none_of(tiles.weights, &Route::across) && takes_one_pass(kernel, tiles) &&
          std::ranges::all_of(kernel.products, has_whole_panels);
 }
 
