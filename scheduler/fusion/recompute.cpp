@@ -115,7 +115,8 @@ class Analysis {
       // Work on these results can join the kernel that makes them.
       const bool reduces =
           node.is<node::Reduce, node::Sort>() || (node.is<node::Matmul>() && !node.as<node::Matmul>().library);
-      const bool follows = reduces || (!node.in_memory() && expense_[id].reads_reduction);
+      const bool follows = node.is<node::View>() ? follows_product_[id] && expense_[node.operands[0]].follows_reduction
+                                                 : reduces || (!node.in_memory() && expense_[id].reads_reduction);
       if (node.in_memory() || stored[id]) expense_[id] = {0, 1, bytes_of(id), reduces, follows};
     }
     return stored;

@@ -247,3 +247,12 @@ def test_a_transposed_store_of_many_tokens_is_no_epilogue(monkeypatch):
     ]
     assert kinds[0] == ["matmul"]
     assert kinds[1][-1] == "tiled"
+
+
+def test_a_gate_joins_the_products_that_it_reads_through_views():
+    def mlp(x, gate, up, down):
+        return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+
+    operands = [torch.randn(sizes).bfloat16() for sizes in [(1, 1, 256), (512, 256), (512, 256), (256, 512)]]
+    first, _ = cupola.explain(mlp, operands, target="sm_90").kernels
+    assert first.writes == ("bf16[1, 1, 512]",)
