@@ -69,6 +69,16 @@ template <int BLOCKS> INLINE void load_box(void* to, const TensorMap& map, int x
   }
 }
 
+//: load_weight_box
+// As load_box<1>(). If it `is_read_once`, the L2 cache drops its lines first, and so keeps what later kernels read.
+INLINE void load_weight_box(void* to, const TensorMap& map, int x, int y, int z, u64* barrier, bool is_read_once) {
+  if (!is_read_once) return load_box<1>(to, map, x, y, z, barrier);
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(LOAD_BOX ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
+               ::"r"(shared_address(to)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(barrier)), "l"(policy) : "memory");
+}
+
 //: load_box_5d
 INLINE void load_box_5d(void* to, const TensorMap& map, int x, int y, int z, int v, int w, u64* barrier) {
   asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"

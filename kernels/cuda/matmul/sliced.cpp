@@ -70,7 +70,7 @@ void print_section(const Tiling& tiling, const Section& section, const TableLayo
 
 Printed print(Writer& out, MatmulKernel& kernel, const SlicedMatmul& schedule) {
   if (schedule.short_warps == 0) out.defer_faults();
-  const Tiling tiling{out, kernel, schedule, /*sharers=*/1, schedule.slices};
+  const Tiling tiling{out, kernel, schedule, /*sharers=*/1, schedule.slices, /*has_few_tiles=*/true};
   const bool has_spare_registers = schedule.resident_blocks == 1 && schedule.width / 2 <= schedule.registers() / 4;
   const TableLayout layout{schedule.tokens, schedule.width,     schedule.threads, schedule.slices, 1,
                            kPadding,        has_spare_registers};

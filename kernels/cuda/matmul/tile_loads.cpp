@@ -159,9 +159,14 @@ class Loaders {
       const std::string along = fmt::format("{} + {}", operand.first(), row);
       const std::string turn =
           cluster > 1 ? fmt::format("if (block_index() % {} == {}) ", cluster, boxes_++ % cluster) : "";
-      out_.line("{}load_box<{}>(ring.tiles() + {}, map{}, {}, {}, {}, ring.full());", turn, cluster,
-                operand.offset + row * kRowBytes, number, across ? along : "start", across ? "start" : along,
-                batched ? "batch" : "0");
+      const std::string box =
+          fmt::format("ring.tiles() + {}, map{}, {}, {}, {}, ring.full()", operand.offset + row * kRowBytes, number,
+                      across ? along : "start", across ? "start" : along, batched ? "batch" : "0");
+      if (operand.is_weight && tiling_.has_few_tiles && (batched || kernel_.batches == 1)) {
+        out_.line("load_weight_box({}, {} <= {});", box, out_.text(kernel_.tokens), schedule_.tokens);
+      } else {
+        out_.line("{}load_box<{}>({});", turn, cluster, box);
+      }
     }
   }
 

@@ -14,6 +14,7 @@ struct Tiling {
   // A cluster's blocks have neighbouring tokens and share the weight, or have one tile and each its `slice`.
   int sharers = 1;
   int slices = 1;
+  bool has_few_tiles = false;  // So one may have all the tokens, and be its weights' only reader.
 
   // Of each of the section's products, in a tile.
   int width_of(const Section& section) const { return schedule.width / static_cast<int>(section.products.size()); }

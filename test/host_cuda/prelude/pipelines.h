@@ -25,6 +25,9 @@ template <int BLOCKS> INLINE void load_box(void* to, const TensorMap& map, int x
   const int coordinates[] = {x, y, z};
   machine->load_box(to, map.position, coordinates, barrier, BLOCKS);
 }
+INLINE void load_weight_box(void* to, const TensorMap& map, int x, int y, int z, u64* barrier, bool) {
+  load_box<ARCHITECTURE >= 90>(to, map, x, y, z, barrier);
+}
 INLINE void load_box_5d(void* to, const TensorMap& map, int x, int y, int z, int v, int w, u64* barrier) {
   const int coordinates[] = {x, y, z, v, w};
   machine->load_box(to, map.position, coordinates, barrier, 1);
