@@ -151,7 +151,9 @@ class Describer {
     const auto& kernel = std::get<AttentionKernel>(kernel_);
     const std::string tiles = kernel.is_by_keys() ? fmt::format("{} keys by {} queries", s.rows, s.streamed)
                                                   : fmt::format("{} rows by {} keys", s.rows, s.streamed);
-    const std::string_view products = s.by_warp_groups ? "wgmma" : is_half(kernel.dtype()) ? "mma.sync" : "fma";
+    const std::string_view products = s.by_warp_groups                             ? "wgmma"
+                                      : is_half(kernel.dtype()) || s.halves_floats ? "mma.sync"
+                                                                                   : "fma";
     return {"attention",
             fmt::format("{}tiles of {} on {}, {} threads, {} stages{}{}", kernel.backward ? "backward, in " : "", tiles,
                         products, s.threads(), s.stages, s.by_maps ? " by tensor maps" : "",

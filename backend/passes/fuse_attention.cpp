@@ -67,10 +67,8 @@ bool is_ours(const WrittenOutAttention& attention, const PassContext& context, S
       {attention.result.place(), attention.result.dtype(), query[3].evaluate(sizes),
        attention.value.sizes[3].evaluate(sizes)},
       {.has_mask = std::ranges::any_of(attention.steps, &ScoreStep::masks),
-       .has_dropout = attention.dropout != 0,
        .is_otherwise_unfused = !library_fuses(attention, sizes),
-       .scores = (query[0] * query[1] * query[2] * attention.key.sizes[2]).evaluate(sizes),
-       .is_asked_for = context.options.fuse_attention == true});
+       .scores = (query[0] * query[1] * query[2] * attention.key.sizes[2]).evaluate(sizes)});
 }
 
 // Gathers the steps into the arguments of the fused call.

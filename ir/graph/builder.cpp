@@ -196,8 +196,12 @@ void Builder::prefer_layout(Value x, const Axes& order) {
 }
 
 void Builder::never_store_from(NodeId first) {
-  for (Node& node : std::span(graph_.nodes).subspan(first))
-    node.is_never_stored = node.is<node::Scores, node::Map, node::Require, node::Reindex, node::Concat>();
+  for (NodeId id = first; id < graph_.size(); ++id) never_store({this, id});
+}
+
+void Builder::never_store(Value x) {
+  Node& node = graph_.nodes[x.id()];
+  node.is_never_stored = node.is<node::Scores, node::Map, node::Require, node::Reindex, node::Concat>();
 }
 
 Value Builder::literal(double value, DType dtype, Place place) {

@@ -74,6 +74,7 @@ class Builder {
   void prefer_layout(Value x, const Axes& order);
   // Has their readers compute the nodes from `first` on, apart from those that need a kernel of their own.
   void never_store_from(NodeId first);
+  void never_store(Value x);
 
   Value literal(double value, DType dtype, Place place);
   Value literal(int64_t value, DType dtype, Place place);

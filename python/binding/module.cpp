@@ -19,13 +19,12 @@ Options make_options(const std::vector<std::pair<std::string, OptionValue>>& ite
 }
 
 bool takes_whole_attention(const Options& options, py::handle device, py::handle dtype, int64_t width,
-                           int64_t value_width, bool has_mask, bool has_dropout, bool is_otherwise_unfused,
-                           int64_t scores) {
+                           int64_t value_width, bool has_mask, bool is_otherwise_unfused, int64_t scores) {
   const auto place = std::get<Place>(torch_argument(device).value().value);
   return lowering::takes_whole_attention(
       lowering_options(place.is_cpu(), options),
       {place, std::get<DType>(torch_argument(dtype).value().value), width, value_width},
-      {has_mask, has_dropout, is_otherwise_unfused, scores, options.fuse_attention == true});
+      {has_mask, is_otherwise_unfused, scores});
 }
 
 }  // namespace

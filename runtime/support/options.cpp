@@ -112,8 +112,7 @@ constexpr std::array<Option, 13> kOptions = {{
      get_flag<&Options::batch_invariant>,
      set_flag<&Options::batch_invariant>},
     {{"fuse_attention", "None, True or False",
-      "False leaves attention that is written out as separate operators. True fuses it even where that may be "
-      "slower"},
+      "False leaves attention that is written out as separate operators. True is the same as None"},
      get_flag_or_none<&Options::fuse_attention>,
      set_flag_or_none<&Options::fuse_attention>},
     {{"move_bias", "None, True or False",

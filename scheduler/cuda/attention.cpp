@@ -80,6 +80,21 @@ TiledAttention for_many_rows(const AttentionKernel& kernel, int64_t rows, const 
           .by_warp_groups = has_warp_groups};
 }
 
+// Short tiles leave registers for the halves.
+TiledAttention for_halved_floats(const AttentionKernel& kernel) {
+  const bool is_alone = kernel.backward && widest(kernel) > kNarrow;
+  return {.rows = (is_alone ? 2 : 1) * kRowsInWarpGroup, .streamed = 32, .stages = 2, .halves_floats = true};
+}
+
+TiledAttention tiles_for(const AttentionKernel& kernel, const Target& target, Sizes sizes) {
+  const int64_t rows = (kernel.is_by_keys() ? kernel.keys : kernel.rows()).evaluate(sizes);
+  if (kernel.settings.is_batch_invariant) return for_many_rows(kernel, rows, target);
+  if (rows <= kMostFewRows && !kernel.backward) return for_few_rows(kernel, rows);
+  // For few queries the library adds in trees, which only fused multiply-adds come near.
+  if (!is_half(kernel.dtype()) && kernel.queries.evaluate(sizes) > kMostFewRows) return for_halved_floats(kernel);
+  return for_many_rows(kernel, rows, target);
+}
+
 void fit_shared_memory(TiledAttention& schedule, const AttentionKernel& kernel, const Target& target) {
   const auto fits = [&] { return schedule.shared_bytes(kernel) <= target.shared_bytes(); };
   if (!fits()) schedule.stages = 2;
@@ -97,7 +112,7 @@ int resident_blocks(const TiledAttention& schedule, const AttentionKernel& kerne
   const int registers = sums_of(kernel) + scores + beside_tiles;
   const int by_memory = (target.shared_bytes() + kReservedBytes) / (schedule.shared_bytes(kernel) + kReservedBytes);
   return std::clamp(std::min(by_memory, kRegistersInMultiprocessor / schedule.threads() / registers), 1,
-                    schedule.by_warp_groups ? 4 : 2);
+                    schedule.by_warp_groups || schedule.halves_floats ? 4 : 2);
 }
 
 // About a block for each multiprocessor. More would only lengthen the merge.
@@ -130,10 +145,7 @@ int TiledAttention::barriers_at(const AttentionKernel& kernel) const {
 
 std::vector<AttentionSchedule> schedules_for(const AttentionKernel& kernel, const Target& target,
                                              const Situation& situation) {
-  const int64_t rows = (kernel.is_by_keys() ? kernel.keys : kernel.rows()).evaluate(situation.sizes);
-  TiledAttention schedule = rows <= kMostFewRows && !kernel.settings.is_batch_invariant && !kernel.backward
-                                ? for_few_rows(kernel, rows)
-                                : for_many_rows(kernel, rows, target);
+  TiledAttention schedule = tiles_for(kernel, target, situation.sizes);
   fit_shared_memory(schedule, kernel, target);
   schedule.resident_blocks = resident_blocks(schedule, kernel, target);
   schedule.splits = splits_for(schedule, kernel, target, situation.sizes);

@@ -134,7 +134,9 @@ struct StreamingMatmul {
   int tokens = 1;      // For each block.
   int warps = 1;       // Along the features.
   int warps_deep = 1;  // These take `steps_at_once()` steps in turn, and their sums are added in order.
-  int stages = 0;      // The turns of weights that a ring in shared memory holds. With none, registers hold one.
+  // If not 0, each of those warps has a whole slice of this many steps instead, as a block would.
+  int steps_in_warp = 0;
+  int stages = 0;  // The turns of weights that a ring in shared memory holds. With none, registers hold one.
   int slices = 1;
   int cluster = 1;      // Adds the slices. With none, a second launch does.
   bool across = false;  // The weight's neighbours in memory are features.
@@ -147,12 +149,14 @@ struct StreamingMatmul {
   int sides = 2;           // The turns of activations that shared memory holds.
 
   // Two steps make whole lines of the cache.
-  int steps_at_once() const { return warps_deep > 1 && steps > 1 ? 2 : 1; }
+  int steps_at_once() const { return warps_deep > 1 && steps > 1 && steps_in_warp == 0 ? 2 : 1; }
   int turn_columns() const { return steps * warps_deep * kRunsInStep * vector; }
   // The bytes from one token's activations to the next one's in shared memory. An odd multiple of 64 keeps the two
   // tokens that are read together in different banks.
   int pitch() const { return 2 * turn_columns() | (in_groups ? 0 : 64); }
   int threads() const { return warps * warps_deep * kWarp; }
+  // In the ring, which has a piece for each of a thread's features.
+  int turn_bytes() const { return steps * features * threads() * kAlignment; }
   int block_features() const { return warps * features * kWarp / kRunsInStep; }
   bool operator==(const StreamingMatmul&) const = default;
 };
@@ -262,6 +266,7 @@ struct TiledAttention {
   int splits = 1;  // The blocks that share rows, and take tiles in turn. A second launch merges what they find.
   int resident_blocks = 1;
   bool by_warp_groups = false;
+  bool halves_floats = false;  // The tensor cores multiply F32, as two halves in TF32.
   // Whether queries, keys, values and the output's gradient lie in aligned pieces, which need no thread.
   std::array<bool, 4> copies = {};
   bool by_maps = false;  // Tensor maps load the tiles that go by.

@@ -1,6 +1,7 @@
 #include "backend/lowering/attention/attention.h"
 
 #include "backend/lowering/assumptions.h"
+#include "backend/lowering/attention/square_work.h"
 #include "backend/lowering/formulas.h"
 #include "ir/trace/builtins.h"
 
@@ -120,6 +121,11 @@ std::vector<Value> AttentionBuilder::operands_with(const Slots& slots) const {
   return operands;
 }
 
+void AttentionBuilder::never_store(const Slots& slots) const {
+  s_.builder().never_store_from(first_);
+  for (const Value slot : {slots.score, slots.masked}) never_store_work_for(expand(slot, sizes_));
+}
+
 node::Attention AttentionBuilder::settings(Pass pass, const Slots& slots) const {
   return {pass,        slots.table.block_queries, slots.table.block_keys,
           slots.scale, slots.blank_rows_are_nan,  s_.options().batch_invariant};
@@ -129,7 +135,7 @@ Attended AttentionBuilder::forward(const Slots& slots) const {
   s_.require_same(s_.result().sizes, {sizes_[0], sizes_[1], sizes_[2], heads_.value_width});
   Builder& builder = s_.builder();
   const std::vector<Value> operands = operands_with(slots);
-  builder.never_store_from(first_);
+  never_store(slots);
   const Value attention = builder.attention(settings(Pass::Forward, slots), operands);
   const auto statistic = [&](Kind kind) {
     return builder.attention_result(attention, {kind}, dense_f32(s_.place(), rows()));
@@ -157,7 +163,7 @@ std::vector<Value> AttentionBuilder::backward(const Slots& slots, const Pullback
   sums.reserve(pullback.sums.size());
   for (const Pullback::Sum& sum : pullback.sums)
     sums.push_back({expand(sum.amount, sizes_), expand(sum.place, sizes_)});
-  builder.never_store_from(first_);
+  never_store(slots);
 
   const Value by_queries = builder.attention(settings(Pass::ByQueries, slots), operands);
   std::vector<Value> results = {builder.attention_result(by_queries, {Kind::Gradient}, result_like(0), {factor})};

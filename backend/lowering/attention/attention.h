@@ -85,6 +85,7 @@ class AttentionBuilder {
 
  private:
   std::vector<Value> operands_with(const Slots& slots) const;
+  void never_store(const Slots& slots) const;
   node::Attention settings(node::Attention::Pass pass, const Slots& slots) const;
   const Type& result_like(int position) const;
   std::vector<Value> gradients_by_keys(const Slots& slots, std::vector<Value> operands, const Pullback& pullback) const;

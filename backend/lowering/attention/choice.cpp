@@ -12,8 +12,6 @@ constexpr int64_t kWidthStep = 8;
 // In F32, wider heads need the shared memory of a data-centre GPU.
 constexpr int64_t kWidestInLittleMemory = 128;
 constexpr int kLittleMemory = 128 << 10;
-// In F32 the GPU's kernel has no tensor cores, so it is worth taking only where the scores would fill a gigabyte.
-constexpr int64_t kMostStoredScores = 1 << 28;
 constexpr int kAvx2Bytes = 32;
 
 bool is_always_ours(const LoweringOptions& options) {
@@ -66,13 +64,11 @@ std::string_view reason_for_library(const LoweringOptions& options, const Attent
     const bool is_quicker = is_quicker_on_cpu(target, heads.dtype, call.has_few_queries, call.skips);
     return is_quicker ? "" : "On this CPU the library is as quick.";
   }
-  const bool has_wgmma = is_half(heads.dtype) && options.target_at(heads.place).has_warp_groups;
-  const bool skips = call.skips && has_wgmma;
   // A huge mask swamps the log-sum-exp, and what the backward pass then makes of it suits only its own forward pass.
-  if (call.feeds_library_backward && !(skips && call.has_moderate_mask))
-    return "In training, the library is quicker unless wgmma can skip what a mask hides.";
-  if (skips || call.has_few_queries || (call.has_relative_bias && has_wgmma)) return "";
-  return "The queries are many, and the library is quicker unless wgmma can skip what a mask hides.";
+  if (call.feeds_library_backward && !(call.skips && call.has_moderate_mask))
+    return "In training, the library is quicker unless a mask hides keys that can be skipped.";
+  if (call.skips || call.has_few_queries || call.has_computed_bias) return "";
+  return "The queries are many, and the library is quicker unless a mask hides keys that can be skipped.";
 }
 
 bool takes_whole_attention(const LoweringOptions& options, const AttentionHeads& heads, const WholeAttention& call) {
@@ -82,8 +78,7 @@ bool takes_whole_attention(const LoweringOptions& options, const AttentionHeads&
     return call.is_otherwise_unfused ||
            (call.scores > kMostScoresOfSmallCall && is_quicker_on_cpu(target, heads.dtype, false, call.has_mask));
   }
-  if (call.is_otherwise_unfused) return is_half(heads.dtype) || call.scores > kMostStoredScores || call.is_asked_for;
-  return call.has_mask && is_half(heads.dtype) && options.target_at(heads.place).has_warp_groups;
+  return call.is_otherwise_unfused || call.has_mask;
 }
 
 }  // namespace cupola::lowering

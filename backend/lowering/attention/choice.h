@@ -23,7 +23,7 @@ std::string_view obstacle_to_attention(const LoweringOptions& options, const Att
 // A forward pass that the library has a fused kernel for.
 struct LibraryAttention {
   bool skips = false;              // Its mask may hide whole blocks.
-  bool has_relative_bias = false;  // It follows the distance from query to key, and the library would need it stored.
+  bool has_computed_bias = false;  // The library would need it stored.
   bool has_few_queries = false;
   bool has_moderate_mask = true;
   bool feeds_library_backward = false;
@@ -37,11 +37,9 @@ std::string_view reason_for_library(const LoweringOptions& options, const Attent
 // Attention that could become a call of cupola::attention, both of whose passes are Cupola's.
 struct WholeAttention {
   bool has_mask = false;  // Or a bias.
-  bool has_dropout = false;
   // It is written out with a mask or a cap, so the library's fused kernels would not give eager's results.
   bool is_otherwise_unfused = false;
   int64_t scores = 0;
-  bool is_asked_for = false;  // By fuse_attention.
 };
 
 bool takes_whole_attention(const LoweringOptions& options, const AttentionHeads& heads, const WholeAttention& call);

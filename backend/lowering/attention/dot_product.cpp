@@ -81,7 +81,7 @@ DotProduct dot_product_of(const Site& s, const AttentionBuilder& attention, int 
   DotProduct call{.known_scale = s.has(scale) ? s.known(scale) : 1 / std::sqrt(attention.heads().width)};
   call.scale = call.known_scale ? s.literal(*call.known_scale, DType::F32) : s.as(scale, DType::F32);
   if (mask < 0 || !s.has(mask)) return call;
-  call.term = with_shared_bias_stored(s, term_of(s, mask, attention.sizes()));
+  call.term = with_shared_bias_stored(s, term_of(s, mask, attention.sizes()), attention.heads().width);
   call.parts = parts_of_mask(call.term);
   return call;
 }

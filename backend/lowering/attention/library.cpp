@@ -3,8 +3,8 @@
 #include <numbers>
 
 #include "backend/lowering/assumptions.h"
-#include "backend/lowering/attention/diagonals.h"
 #include "backend/lowering/attention/dot_product.h"
+#include "backend/lowering/attention/square_work.h"
 #include "backend/lowering/formulas.h"
 
 namespace cupola::lowering {
@@ -83,7 +83,7 @@ std::vector<Value> lower_library_attention(const std::string& op, const Site& s)
   const std::string_view reason = reason_for_library(
       s.options(), attention.heads(),
       {.skips = static_cast<bool>(call.parts.plain),
-       .has_relative_bias = call.parts.bias && follows_distance(call.parts.bias),
+       .has_computed_bias = call.parts.bias && is_computed_for_each_score(expand(call.parts.bias, attention.sizes())),
        .has_few_queries = attention.has_few_queries(),
        .has_moderate_mask = call.parts.is_moderate,
        .feeds_library_backward = s.results().size() > 1 && s.results()[1] >= 0 && s.values().is_read(s.results()[1]),

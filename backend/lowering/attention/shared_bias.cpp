@@ -5,6 +5,7 @@
 
 #include "backend/lowering/assumptions.h"
 #include "backend/lowering/attention/diagonals.h"
+#include "backend/lowering/attention/square_work.h"
 #include "backend/lowering/formulas.h"
 #include "backend/lowering/variation.h"
 
@@ -13,7 +14,6 @@ namespace {
 
 constexpr AxisSet kAllButBatch = 0b1110;
 constexpr int64_t kFewestSharers = 4;
-constexpr int64_t kMostBiasBytes = 16 << 20;
 constexpr int kDeepestBias = 8;
 constexpr int kCostOfLoad = 8;
 
@@ -23,11 +23,8 @@ bool is_dear(const Node& node) {
   return looks_up(node) || (node.is<node::Map>() && cost_of(node.as<node::Map>().op) > kCostOfLoad);
 }
 
-bool takes(Value x, bool (*is_wanted)(const Node&), int depth) {
-  const Node& node = x.node();
-  if (is_wanted(node)) return true;
-  if (depth == 0 || !node.is<node::Map, node::Reindex>()) return false;
-  return std::ranges::any_of(node.operands, [&](NodeId id) { return takes({&x.builder(), id}, is_wanted, depth - 1); });
+bool takes(Value x, bool (*is_wanted)(const Node&)) {
+  return std::ranges::any_of(work_for_each_score(x), is_wanted, &Value::node);
 }
 
 Value unmoved(Value x) { return x.node().rearranges() ? x.operand(0) : x; }
@@ -51,7 +48,7 @@ using Replace = std::function<Value(Value part)>;
 
 // Gives x itself if no part is replaced.
 Value with_parts_replaced(Value x, const Replace& replace, int depth) {
-  if (depth == 0 || !is_float(x.dtype()) || !takes(x, is_dear, kDeepestBias)) return x;
+  if (depth == 0 || !is_float(x.dtype()) || !takes(x, is_dear)) return x;
   if (const Value replaced = replace(x)) return replaced;
   const Value source = unmoved(x);
   if (!joins(source)) return x;
@@ -72,24 +69,25 @@ Value with_parts_replaced(Value x, const Replace& replace, int depth) {
 Value by_distance(const Site& s, Value x) {
   if (joins(unmoved(x)) || !follows_distance(x)) return {};
   if (is_at_most(s, x.size(2), 0) || is_at_most(s, x.size(3), 0)) return {};
+  never_store_work_for(x);
   const Value diagonals = diagonals_of(x);
   return from_diagonals(expand(s.values().stored(without_repeats(diagonals)), diagonals.sizes()), x.sizes());
 }
 
 Value once_for_batch(const Site& s, Value x) {
-  if (varying_axes(x) != kAllButBatch || widens(unmoved(x)) || !takes(x, looks_up, kDeepestBias)) return {};
-  const Value one = without_repeats(x);
-  if (!is_at_most(s, product(one.sizes()) * size_of(x.dtype()), kMostBiasBytes)) return x;
-  return expand(s.values().stored(one), x.sizes());
+  if (varying_axes(x) != kAllButBatch || widens(unmoved(x)) || !takes(x, looks_up)) return {};
+  return expand(s.values().stored(without_repeats(x)), x.sizes());
 }
 
 }  // namespace
 
-Value with_shared_bias_stored(const Site& s, Value term) {
+Value with_shared_bias_stored(const Site& s, Value term, int64_t width) {
   const auto is_known = [&](const Index& size) { return is_known_at_entry(s.builder().graph(), size); };
   if (is_known(term.size(2)) && is_known(term.size(3)))
     term = with_parts_replaced(term, std::bind_front(by_distance, std::cref(s)), kDeepestBias);
-  if (!s.runs_gpu_kernels() || !is_known(term.size(0)) || value_of(s, term.size(0)) < kFewestSharers) return term;
+  const bool is_small = is_known(term.size(0)) && is_known(term.size(3)) &&
+                        value_of(s, term.size(3)) <= value_of(s, term.size(0)) * width;
+  if (!s.runs_gpu_kernels() || !is_small || value_of(s, term.size(0)) < kFewestSharers) return term;
   return with_parts_replaced(term, std::bind_front(once_for_batch, std::cref(s)), kDeepestBias);
 }
 

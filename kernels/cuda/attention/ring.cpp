@@ -65,7 +65,9 @@ void start_multiplying(const AttentionTiles& tiles, const LineProduct& product) 
 void multiply_in_warp(const AttentionTiles& tiles, const LineProduct& product) {
   const DType dtype = tiles.kernel.dtype();
   tiles.out.line("{}{}, {}, {}>({}, block_memory() + {} + row_warp * {}, streamed + {});",
-                 is_half(dtype) ? fmt::format("multiply_lines<{}, ", dtype == DType::BF16) : "multiply_f32_lines<",
+                 is_half(dtype)                 ? fmt::format("multiply_lines<{}, ", dtype == DType::BF16)
+                 : tiles.schedule.halves_floats ? "multiply_halved_lines<"
+                                                : "multiply_f32_lines<",
                  tiles.schedule.rows, tiles.schedule.streamed, product.width, product.name, product.held_offset,
                  TiledAttention::kRowsInWarp * kLineBytes, product.streamed_offset);
 }
@@ -179,7 +181,8 @@ void add_lines(const AttentionTiles& tiles, const std::vector<WeightedSum>& sums
                schedule.by_warp_groups ? "start_adding_lines" : "add_lines", brain, schedule.streamed, sum.sums,
                sum.weights, offset);
     } else {
-      out.line("add_f32_lines<{}>({}, {}, streamed + {});", schedule.streamed, sum.sums, sum.weights, offset);
+      out.line("{}<{}>({}, {}, streamed + {});", schedule.halves_floats ? "add_halved_lines" : "add_f32_lines",
+               schedule.streamed, sum.sums, sum.weights, offset);
     }
   }
   for (const WeightedSum& sum : sums) {

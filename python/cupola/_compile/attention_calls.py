@@ -72,7 +72,7 @@ def suits_our_operator(node: Node, settings: _C.Options, has_own_choice: bool) -
     # Lowering can take the library's forward pass as it is, unless torch is told or forced to write that out.
     if not (result.requires_grad or unfused or dict(settings.items())["batch_invariant"]):
         return False
-    return is_ours(settings, result, key, masks=mask is not None, drops=bool(dropout), unfused=unfused)
+    return is_ours(settings, result, key, masks=mask is not None, unfused=unfused)
 
 
 def library_writes_it_out(node: Node) -> bool:

@@ -37,11 +37,11 @@ class Scoring:
     as_written: bool = False
 
 
-def is_ours(settings: _C.Options, result: Tensor, key: Tensor, *, masks: bool, drops: bool, unfused: bool) -> bool:
+def is_ours(settings: _C.Options, result: Tensor, key: Tensor, *, masks: bool, unfused: bool) -> bool:
     """By the rule in backend/lowering/attention/choice.cpp."""
     widths = hint_of(key.shape[-1]), hint_of(result.shape[-1])
     scores = math.prod(map(hint_of, (*result.shape[:-1], key.shape[-2])))
-    return _C.takes_whole_attention(settings, result.device, result.dtype, *widths, masks, drops, unfused, scores)
+    return _C.takes_whole_attention(settings, result.device, result.dtype, *widths, masks, unfused, scores)
 
 
 def attend(result: Tensor, query: Any, key: Any, value: Any, scoring: Scoring) -> Any:

@@ -210,7 +210,7 @@ def replace(attention: Attention, settings: _C.Options) -> None:
     key = key if product.right_is_transposed else key.transpose(-1, -2)
     # With a mask, the library's kernels would treat a row whose keys are all hidden in a way of their own.
     unfused = bool(kinds - {"mul", "div"}) or not library_fuses(result, key, attention.dropout)
-    ours = is_ours(settings, result, key, masks=bool(kinds & {*MASKING}), drops=attention.dropout > 0, unfused=unfused)
+    ours = is_ours(settings, result, key, masks=bool(kinds & {*MASKING}), unfused=unfused)
     if unfused and not ours:
         return
     with inserting_before(last) as proxy:

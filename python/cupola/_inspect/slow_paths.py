@@ -45,4 +45,4 @@ def _unfused_attention(place: int, steps: Sequence[Step]) -> str:
         return ""
     if "aten::_safe_softmax" in softmax.operators:
         return "Every score goes through memory, since torch has no fused attention for these dtypes, masks or dropout."
-    return "Every score goes through memory, since attention is written out. The option fuse_attention may fuse it."
+    return "Every score goes through memory, since fuse_attention is off or found no form of attention that it fuses."

@@ -43,6 +43,10 @@ def places(x: Tensor) -> Tensor:
     return torch.arange(x.shape[2], device=x.device)
 
 
+def distances(q: Tensor, k: Tensor) -> Tensor:
+    return places(k) - places(q)[:, None]
+
+
 def filled(q: Tensor, k: Tensor, lengths: Tensor) -> Tensor:
     """The queries are the last tokens of a cache that holds so many."""
     return places(k) <= lengths[:, None, None, None] + places(q)[:, None] - q.shape[2]
@@ -54,7 +58,7 @@ def added(q: Tensor, mask: Tensor, fill: float) -> Tensor:
 
 def slopes(q: Tensor, k: Tensor) -> Tensor:
     heads = torch.arange(q.shape[1], device=q.device)[None, :, None, None]
-    return ((places(k) - places(q)[:, None]).abs() * -0.03 * (heads + 1)).to(q.dtype)
+    return (distances(q, k).abs() * -0.03 * (heads + 1)).to(q.dtype)
 
 
 Mask = Callable[[Tensor, Tensor, Tensor], Tensor | None]

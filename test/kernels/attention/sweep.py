@@ -88,7 +88,7 @@ def error_ratio(seed: int, where: Any) -> tuple[float, str]:
     spell = draw.choice([dot_product, dot_product, written_out, flex, flex])
     # Torch refuses to differentiate flex attention of CPU tensors.
     trains = draw.random() < 0.6 and (where == "cuda" or spell is not flex)
-    options = {"batch_invariant": draw.random() < 0.2, "fuse_attention": True}
+    options = {"batch_invariant": draw.random() < 0.2}
     settings = {"dynamic": draw.random() < 0.3, "options": options}
 
     def outcome(program: Callable[..., Tensor], *operands: Tensor) -> list[Tensor]:

@@ -4,13 +4,12 @@ import re
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import cupola
 from conftest import needs_gpu
 from host_cuda import has_nvrtc, nvrtc_log
-from kernels.attention.cases import MASKS, Sizes, added, assert_near, attend, exact, filled, placed, places
+from kernels.attention.cases import MASKS, Sizes, added, assert_near, attend, distances, exact, filled, placed
 from python.helpers import compiled
 
 GPU = pytest.param("cuda", marks=needs_gpu)
@@ -198,80 +197,6 @@ def test_the_librarys_backward_pass_follows_our_forward_pass(where, backend, mon
 
 
 @pytest.mark.parametrize("where", [90, GPU])
-@pytest.mark.parametrize(("batch", "stored"), [(3, 0), (4, 1)])
-def test_a_bias_that_a_batch_looks_up_is_stored_once(batch, stored, where):
-    def mask_of(table, lengths):
-        places = torch.arange(72, device=table.device)
-        bias = table[(places[:, None] * 3 + places) % 16].permute(2, 0, 1)
-        return bias + torch.where(places < lengths[:, None, None, None], 0, -torch.inf).to(bias.dtype)
-
-    def program(q, k, v, table, lengths):
-        mask = mask_of(table, lengths)
-        return attend(q, k, v, mask), attend(k, q, v, mask)
-
-    with placed(where) as device:
-        q, k, v = Sizes(batch, 3, 1, 72, 72, 32).operands(device)
-        more = torch.randn(16, 3, device=device).to(q.dtype), torch.tensor([72, 5, 64, 70][:batch], device=device)
-        assert_near(compiled(program)(q, k, v, *more)[0], exact(q, k, v, mask_of(*more)))
-        written = [tensor for kernel in cupola.explain(program, (q, k, v, *more)).kernels for tensor in kernel.writes]
-    assert [tensor for tensor in written if "72, 72" in tensor] == ["bf16[1, 3, 72, 72]"] * stored
-
-
-def distances(q, k):
-    return places(k) - places(q)[:, None]
-
-
-BIASES = {
-    "looked_up": lambda q, k, table: table[distances(q, k).clamp(-8, 7) + 8].permute(2, 0, 1),
-    "shifted": lambda q, k, table: table[(5 - distances(q, k)).abs() % 16, :1].permute(2, 0, 1),
-    "logarithm": lambda q, k, table: (distances(q, k).abs().log1p() * table[0, :, None, None]).to(q.dtype),
-    "by_key": lambda q, k, table: table[(distances(q, k) + places(k)) % 16].permute(2, 0, 1),
-    "strided": lambda q, k, table: table[distances(q, k.repeat(1, 1, 2, 1))[:, ::2] % 16].permute(2, 0, 1),
-}
-
-
-@pytest.mark.parametrize("where", ["cpu", 90, GPU])
-@pytest.mark.parametrize("name", BIASES)
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_a_bias_that_follows_the_distance_comes_from_a_table_of_distances(name, dynamic, where, monkeypatch):
-    def mask_of(q, k, table):
-        return BIASES[name](q, k, table) + added(q, distances(q, k) < 9, -torch.inf)
-
-    def program(q, k, v, table):
-        mask, keys = mask_of(q, k, table), k.shape[2]
-        # As torch does on a GPU, for the memory-efficient kernel.
-        return attend(q, k, v, F.pad(mask, (0, 8 - keys % 8))[..., :keys] if where == 90 else mask)
-
-    monkeypatch.setenv("CUPOLA_ATTENTION", "cupola")
-    with placed(where) as device:
-        q, k, v = MANY.operands(device)
-        operands = q, k, v, torch.randn(16, 2, device=device).to(q.dtype)
-        wanted = exact(q, k, v, mask_of(q, k, operands[3]))
-        assert_near(compiled(program, dynamic=dynamic)(*operands), wanted)
-        kernels = cupola.explain(program, operands, dynamic=dynamic).kernels
-    written = [tensor for kernel in kernels for tensor in kernel.writes]
-    assert any(f"{75 + 139 - 1}]" in tensor for tensor in written) == (name not in ("by_key", "strided"))
-    assert any(tensor.startswith("i32") for tensor in written), "the mask must keep its table of blocks"
-
-
-@pytest.mark.parametrize("name", ["looked_up", "slopes"])
-def test_such_a_bias_needs_no_mask_to_stay_out_of_memory(name):
-    def bias_of(q, k, table):
-        return MASKS[name](q, k, None) if name == "slopes" else BIASES[name](q, k, table)[None]
-
-    def program(q, k, v, table):
-        return attend(q, k, v, bias_of(q, k, table))
-
-    with placed(90):
-        q, k, v = MANY.operands("cpu")
-        table = torch.randn(16, 2).to(q.dtype)
-        assert_near(compiled(program)(q, k, v, table), exact(q, k, v, bias_of(q, k, table)))
-        report = cupola.explain(program, (q, k, v, table))
-    assert report.library_calls == []
-    assert not any("75, 139" in tensor for kernel in report.kernels for tensor in kernel.writes)
-
-
-@pytest.mark.parametrize("where", [90, GPU])
 @pytest.mark.parametrize("layout", ["repeated", "shared_by_batch", "one_line", "misaligned"])
 def test_tensor_maps_load_what_has_strides(layout, where):
     def program(q, k, v):
@@ -305,10 +230,9 @@ def test_layers_share_their_table_and_store_no_mask():
     ("sizes", "name", "target"),
     [
         (MANY, "none", "sm_90"),
-        (MANY, "slopes", "sm_80"),
-        (MANY, "filled", "sm_80"),
+        (MANY, "none", "sm_80"),
         (FEW, "filled", "sm_75"),
-        (Sizes(2, 1, 2, 75, 139, 32, torch.float32), "filled", "sm_90"),
+        (Sizes(2, 1, 2, 75, 139, 32, torch.float32), "none", "sm_90"),
         (Sizes(2, 1, 3, 2, 300, 20), "filled", "sm_90"),
     ],
 )
@@ -316,6 +240,16 @@ def test_the_library_keeps_the_rest(sizes, name, target):
     report = cupola.explain(masked_by(name), (*sizes.operands("cpu"), torch.tensor([9, 9])), target=target)
     assert len(report.library_calls) == 1
     assert "attention" not in [kernel.kind for kernel in report.kernels]
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_120"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", ["filled", "slopes"])
+def test_a_computed_mask_or_bias_takes_our_kernel(name, dtype, target):
+    operands = *Sizes(2, 1, 2, 75, 139, 32, dtype).operands("cpu"), torch.tensor([9, 9])
+    report = cupola.explain(masked_by(name), operands, target=target)
+    assert report.library_calls == []
+    assert "attention" in [kernel.kind for kernel in report.kernels]
 
 
 def test_the_library_keeps_a_stored_bias_with_no_mask():

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <vector>
+
+#include "ir/graph/builder.h"
+
+// The work behind a mask or a bias that varies with both the query and the key. Storing any of it would take memory
+// that grows with the square of the length. A `term` has the scores' sizes.
+namespace cupola::lowering {
+
+// As much of it as a kernel's slot can hold, from the term backwards.
+std::vector<Value> work_for_each_score(Value term);
+void never_store_work_for(Value term);
+// Whether the graph's own kernels make the term, and do more than change the dtype or the axes of a tensor.
+bool is_computed_for_each_score(Value term);
+
+}  // namespace cupola::lowering

@@ -1,0 +1,94 @@
+"""Masks and biases that the graph computes, and what of them reaches memory."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import cupola
+from conftest import needs_gpu
+from kernels.attention.cases import Sizes, added, assert_near, attend, distances, exact, placed, places, slopes
+from python.helpers import compiled
+
+GPU = pytest.param("cuda", marks=needs_gpu)
+MANY = Sizes(2, 1, 2, 75, 139, 32)
+
+
+@pytest.mark.parametrize("where", [90, GPU])
+@pytest.mark.parametrize(("batch", "width", "stored"), [(3, 32, 0), (4, 32, 1), (4, 16, 0)])
+def test_a_batch_looks_a_bias_up_once_if_it_is_no_larger_than_the_queries(batch, width, stored, where):
+    def mask_of(table, lengths):
+        places = torch.arange(72, device=table.device)
+        bias = table[(places[:, None] * 3 + places) % 16].permute(2, 0, 1)
+        return bias + torch.where(places < lengths[:, None, None, None], 0, -torch.inf).to(bias.dtype)
+
+    def program(q, k, v, table, lengths):
+        mask = mask_of(table, lengths)
+        return attend(q, k, v, mask), attend(k, q, v, mask)
+
+    with placed(where) as device:
+        q, k, v = Sizes(batch, 3, 1, 72, 72, width).operands(device)
+        more = torch.randn(16, 3, device=device).to(q.dtype), torch.tensor([72, 5, 64, 70][:batch], device=device)
+        assert_near(compiled(program)(q, k, v, *more)[0], exact(q, k, v, mask_of(*more)))
+        written = [tensor for kernel in cupola.explain(program, (q, k, v, *more)).kernels for tensor in kernel.writes]
+    assert [tensor for tensor in written if "72, 72" in tensor] == ["bf16[1, 3, 72, 72]"] * stored
+
+
+BIASES = {
+    "looked_up": lambda q, k, table: table[distances(q, k).clamp(-8, 7) + 8].permute(2, 0, 1),
+    "shifted": lambda q, k, table: table[(5 - distances(q, k)).abs() % 16, :1].permute(2, 0, 1),
+    "logarithm": lambda q, k, table: (distances(q, k).abs().log1p() * table[0, :, None, None]).to(q.dtype),
+    "by_key": lambda q, k, table: table[(distances(q, k) + places(k)) % 16].permute(2, 0, 1),
+    "strided": lambda q, k, table: table[distances(q, k.repeat(1, 1, 2, 1))[:, ::2] % 16].permute(2, 0, 1),
+}
+
+
+@pytest.mark.parametrize("where", ["cpu", 90, GPU])
+@pytest.mark.parametrize("name", BIASES)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_bias_that_follows_the_distance_comes_from_a_table_of_distances(name, dynamic, where, monkeypatch):
+    def mask_of(q, k, table):
+        return BIASES[name](q, k, table) + added(q, distances(q, k) < 9, -torch.inf)
+
+    def program(q, k, v, table):
+        mask, keys = mask_of(q, k, table), k.shape[2]
+        # As torch does on a GPU, for the memory-efficient kernel.
+        return attend(q, k, v, F.pad(mask, (0, 8 - keys % 8))[..., :keys] if where == 90 else mask)
+
+    monkeypatch.setenv("CUPOLA_ATTENTION", "cupola")
+    with placed(where) as device:
+        q, k, v = MANY.operands(device)
+        operands = q, k, v, torch.randn(16, 2, device=device).to(q.dtype)
+        wanted = exact(q, k, v, mask_of(q, k, operands[3]))
+        assert_near(compiled(program, dynamic=dynamic)(*operands), wanted)
+        kernels = cupola.explain(program, operands, dynamic=dynamic).kernels
+    written = [tensor for kernel in kernels for tensor in kernel.writes]
+    assert any(f"{75 + 139 - 1}]" in tensor for tensor in written) == (name not in ("by_key", "strided"))
+    assert any(tensor.startswith("i32") for tensor in written), "the mask must keep its table of blocks"
+
+
+def radial(q, k, table):
+    return (table[places(q) % 16, :1] - table[places(k) % 16, 1]).square().mul(-table[0, :, None, None].abs()).exp()
+
+
+def strided_windows(q, k, _table):
+    apart = distances(q, k)
+    return (apart % 3 == 0) & (places(k) // 5 % 7 != places(q)[:, None] // 11 % 7) | (apart.abs() * places(k) % 13 < 2)
+
+
+TERMS = BIASES | {"slopes": lambda q, k, _: slopes(q, k)[0], "radial": radial, "strided_windows": strided_windows}
+
+
+@pytest.mark.parametrize("where", [90, GPU])
+@pytest.mark.parametrize("name", TERMS)
+def test_a_computed_mask_or_bias_stays_out_of_memory(name, where):
+    def program(q, k, v, table):
+        term = TERMS[name](q, k, table)[None]
+        return attend(q, k, v, term), attend(-q, k, v, term)
+
+    with placed(where) as device:
+        q, k, v = MANY.operands(device)
+        table = torch.randn(16, 2, device=device).to(q.dtype)
+        assert_near(compiled(program)(q, k, v, table)[0], exact(q, k, v, TERMS[name](q, k, table)[None]))
+        report = cupola.explain(program, (q, k, v, table))
+    assert report.library_calls == []
+    assert not any("75, 139" in tensor for kernel in report.kernels for tensor in kernel.writes)
