@@ -21,6 +21,12 @@ constexpr int kBytesInTurn = 32 << 10;
 constexpr int kSharedBytesOfOneInTwo = 111 << 10;
 constexpr int kShortestRun = StreamingMatmul::kPiece;
 constexpr int64_t kMostPiecesAtOnce = 4;  // For each thread.
+constexpr int kMostFeatures = 128;        // Of a block.
+// Of computed weights, for each multiprocessor. With more, unpacking outlasts the latency that an early start hides.
+constexpr int64_t kMostEarlyBytes = 128 << 10;
+constexpr int kRingBytesOfComputed = 80 << 10;
+constexpr int kMostEarlyThreads = 512;
+constexpr int64_t kMostEarlyTokens = 2;
 
 // Along the columns, a run is one 128-bit load.
 int run_for(const Packing& packing) {
@@ -77,12 +83,15 @@ void stage_activation(StreamingMatmul& schedule, const MatmulKernel& kernel) {
   for (const Product& product : kernel.products)
     deepest = std::max(deepest, product.depth.constant().value_or(INT32_MAX));
   const int64_t step = int64_t{StreamingMatmul::kRunsInStep} * schedule.vector;
-  const int64_t turns =
-      std::max<int64_t>(ceil_div(ceil_div(deepest / step, schedule.slices) * step, schedule.turn_columns()), 1);
+  const int64_t steps = schedule.steps_in_warp > 0 ? int64_t{schedule.steps_in_warp} * schedule.warps_deep
+                                                   : ceil_div(deepest / step, schedule.slices);
+  const int64_t turns = std::max<int64_t>(ceil_div(steps * step, schedule.turn_columns()), 1);
   const int64_t pieces = turns * schedule.tokens * schedule.turn_columns() / StreamingMatmul::kPiece;
   schedule.stages_whole = pieces <= kMostPiecesAtOnce * schedule.threads();
   if (schedule.stages_whole) schedule.sides = static_cast<int>(turns);
 }
+
+bool leaves_many_idle(int64_t blocks, const Target& target) { return 3 * blocks < int64_t{2} * target.multiprocessors; }
 
 // Weights that need no arithmetic wait in shared memory, where a block asks for them before its predecessor has ended.
 // Two blocks fit a multiprocessor, so that the next kernel can do the same.
@@ -101,26 +110,80 @@ StreamingMatmul dense_schedule(const MatmulKernel& kernel, const Target& target,
   const int64_t filling = features * token_tiles / target.multiprocessors;
   const int width = power_of_two_above(
       std::max({filling, int64_t{2} * schedule.tokens, int64_t{narrowest_tile}, across ? 64 : int64_t{16} * products}),
-      16, std::max(narrowest_tile, 128));
+      16, std::max(narrowest_tile, kMostFeatures));
   schedule.features = across ? 8 : products > 1 || width > 128 || (schedule.tokens > 16 && width >= 32) ? 4 : 2;
   schedule.warps = width / (8 * schedule.features);
   schedule.warps_deep = kWarpsInBlock / schedule.warps;
   const int64_t blocks = ceil_div(features, width) * token_tiles;
   const int most_slices = target.architecture >= 90 ? kMostSlices : kernel.groups ? 1 : 4;
-  while (schedule.slices < most_slices && 3 * blocks * schedule.slices < int64_t{2} * target.multiprocessors &&
+  while (schedule.slices < most_slices && leaves_many_idle(blocks * schedule.slices, target) &&
          steps >= int64_t{4} * schedule.slices * schedule.warps_deep) {
     schedule.slices *= 2;
   }
   schedule.cluster = target.architecture >= 90 ? schedule.slices : 1;
 
-  const auto turn_bytes = [&] { return schedule.steps * schedule.features * schedule.threads() * kAlignment; };
   const auto side_bytes = [&] { return schedule.tokens * schedule.pitch(); };
-  while (2 * turn_bytes() + side_bytes() <= kBytesInTurn + (4 << 10)) schedule.steps *= 2;
+  while (2 * schedule.turn_bytes() + side_bytes() <= kBytesInTurn + (4 << 10)) schedule.steps *= 2;
   stage_activation(schedule, kernel);
   const int room = std::min(target.shared_bytes(), kSharedBytesOfOneInTwo) - schedule.sides * side_bytes();
   const int64_t turns = ceil_div(steps, int64_t{schedule.slices} * schedule.steps * schedule.warps_deep);
-  schedule.stages = std::max(std::min(room / turn_bytes(), power_of_two_above(turns, 1, 8)), 1);
+  schedule.stages = std::max(std::min(room / schedule.turn_bytes(), power_of_two_above(turns, 1, 8)), 1);
   if (schedule.features * schedule.tokens / 4 >= kMostSums) schedule.resident_blocks = 1;
+  return schedule;
+}
+
+// A second wave of blocks could not start early.
+bool takes_one_wave(int64_t features, int slices, int features_in_thread, const Target& target) {
+  const int64_t warps = ceil_div(features, int64_t{8} * features_in_thread) * slices;
+  return warps * kWarp <= int64_t{kMostEarlyThreads} * target.multiprocessors;
+}
+
+// A launch of a token or two and a small weight is mostly latency.
+bool starts_early(const MatmulKernel& kernel, const Target& target, const Packing& packing, Sizes sizes) {
+  const Index& depth = kernel.products.front().depth;
+  const auto is_as_deep = [&](const Product& product) { return product.depth == depth; };
+  if (target.architecture < 90 || kernel.groups || packing.across || !depth.constant() ||
+      !std::ranges::all_of(kernel.products, is_as_deep)) {
+    return false;
+  }
+  const auto weights = static_cast<double>(features_of(kernel, sizes).first * *depth.constant());
+  return (kernel.batches * kernel.tokens).evaluate(sizes) <= kMostEarlyTokens &&
+         weights * packing.bytes_per_weight() <= static_cast<double>(kMostEarlyBytes * target.multiprocessors);
+}
+
+// The same slices become warps of one block, so that few need a cluster, and the weights wait in a ring as dense ones
+// do.
+StreamingMatmul early_schedule(StreamingMatmul schedule, const MatmulKernel& kernel, const Target& target,
+                               Sizes sizes) {
+  const auto [features, narrowest_tile] = features_of(kernel, sizes);
+  const int products = kernel.products.size() > kernel.sections.size() ? 2 : 1;
+  const bool is_crowded = !takes_one_wave(features, schedule.slices, 2, target);
+  const int narrowest = std::max(narrowest_tile, products > 1 || is_crowded ? 32 : 16);
+  const int width =
+      power_of_two_above(features / target.multiprocessors / 2, narrowest, std::max(narrowest, kMostFeatures));
+  const int64_t steps =
+      kernel.products.front().depth.evaluate(sizes) / (int64_t{StreamingMatmul::kRunsInStep} * schedule.vector);
+  schedule.tokens = power_of_two_above(kernel.tokens.evaluate(sizes), 1, kTokenTile);
+  schedule.features = products > 1 || width >= kMostFeatures || is_crowded ? 4 : 2;
+  schedule.warps = width / (8 * schedule.features);
+  schedule.steps_in_warp = static_cast<int>(ceil_div(steps, schedule.slices));
+  schedule.steps = std::min(4 / schedule.features, schedule.steps_in_warp);
+  const int64_t blocks = ceil_div(features, width);
+  while (schedule.slices > 1 && 2 * schedule.threads() <= kMostEarlyThreads &&
+         !leaves_many_idle(blocks * schedule.slices / 2, target)) {
+    schedule.slices /= 2;
+    schedule.warps_deep *= 2;
+  }
+  schedule.cluster = schedule.slices;
+  schedule.resident_blocks = std::max(kMostEarlyThreads / schedule.threads(), 1);
+  stage_activation(schedule, kernel);
+
+  const int64_t sharing =
+      std::min<int64_t>(ceil_div(blocks * schedule.slices, target.multiprocessors), schedule.resident_blocks);
+  const int64_t room = std::min(kRingBytesOfComputed, target.shared_bytes()) / std::max<int64_t>(sharing, 1) -
+                       int64_t{schedule.sides} * schedule.tokens * schedule.pitch();
+  schedule.stages = static_cast<int>(
+      std::clamp<int64_t>(room / schedule.turn_bytes(), 1, ceil_div(schedule.steps_in_warp, schedule.steps)));
   return schedule;
 }
 
@@ -142,6 +205,10 @@ std::vector<MatmulSchedule> streaming_schedules(const MatmulKernel& kernel, cons
   const int step_columns = StreamingMatmul::kRunsInStep * base.vector;
   base.slices = slices_for(features, kernel.products.front().depth.evaluate(sizes) / step_columns, 8 * usual_features);
 
+  if (base.slices > 1 && takes_one_wave(features, base.slices, usual_features, target) &&
+      starts_early(kernel, target, packing, sizes)) {
+    return {early_schedule(base, kernel, target, sizes)};
+  }
   // A second launch knows no groups.
   if (kernel.groups) base.slices = 1;
   std::vector<MatmulSchedule> schedules;

@@ -9,6 +9,17 @@ constexpr int kPiece = StreamingMatmul::kPiece;
 
 }  // namespace
 
+std::string step_along_depth(const StreamingMatmul& schedule, const std::string& taken) {
+  if (schedule.steps_in_warp == 0) return "(" + taken + ")";
+  return fmt::format("(start + modulo({0} - start, {1}) * {2} + quotient({0} - start, {1}))", taken,
+                     schedule.warps_deep, schedule.steps_in_warp);
+}
+
+std::string is_past_slice(const StreamingMatmul& schedule, const std::string& taken) {
+  if (schedule.steps_in_warp == 0) return taken + " >= stop";
+  return fmt::format("{} >= stop || {} >= all_steps", taken, step_along_depth(schedule, taken));
+}
+
 StagedActivation::StagedActivation(Writer& out, const StreamingMatmul& schedule, const Product& product,
                                    NormPrologue& norm, bool prints_norm)
     : out_(out),
@@ -31,11 +42,13 @@ void StagedActivation::each_piece(const std::string& turn, int turns, const std:
   out_.open("STEPS({})", pieces_in_thread(turns));
   out_.line("const int spot = step * {} + thread_index(), row = spot / {}, place = spot % {};", schedule_.threads(),
             in_token, in_token);
-  out_.line("if (row >= tokens || {} + place / {} >= stop) continue;", turn, in_step);
+  const std::string taken = fmt::format("{} + place / {}", turn, in_step);
+  out_.line("if (row >= tokens || {}) continue;", is_past_slice(schedule_, taken));
   out_.line("const idx token = first_token + row;");
+  const std::string step = step_along_depth(schedule_, taken);
   const Index at = out_.define("at", out_.with_multiples(product_.depth) / kPiece,
-                               fmt::format("({0} + place / {1}) * {1} + place % {2} * {3} + place % {1} / {2}", turn,
-                                           in_step, StreamingMatmul::kRunsInStep, schedule_.vector / kPiece));
+                               fmt::format("{0} * {1} + place % {2} * {3} + place % {1} / {2}", step, in_step,
+                                           StreamingMatmul::kRunsInStep, schedule_.vector / kPiece));
   Body body(out_, {0, kPiece * at, Points::Along::Columns, kPiece});
   norm_.bind(body);
   work(body);

@@ -5,6 +5,11 @@
 
 namespace cupola::cuda {
 
+// C++ for where the step lies that a block takes as its number `taken`, which counts on from `start`.
+std::string step_along_depth(const StreamingMatmul& schedule, const std::string& taken);
+// C++ for whether there is no such step.
+std::string is_past_slice(const StreamingMatmul& schedule, const std::string& taken);
+
 // Brings a StreamingMatmul's activation into shared memory, in the schedule's way. The loop's turns read the sides of
 // `memory` one after another. It declares `start`, `stop`, `turn` and `side`, and calls these in order.
 class StagedActivation {

@@ -73,7 +73,7 @@ void StreamingLoop::print_start(bool fills_ring) {
   if (fills_ring) {
     out_.line("UNROLL(1)");
     out_.open("for (int stage = 0; stage < {}; ++stage)", schedule_.stages);
-    fetch_to_ring(fmt::format("start + stage * {}", turn_steps_), waits ? "for_real" : "true");
+    fetch_to_ring(fmt::format("start + stage * {}", turn_steps_), waits ? "for_real" : "true", waits);
     out_.line("commit_copies();");
     out_.close();
   }
@@ -95,8 +95,8 @@ void StreamingLoop::each_step(const std::string& turn, const Work& work) {
   out_.open("STEPS({})", schedule_.steps);
   out_.line("const int place = (step / {0} * {1} + deep) * {0} + step % {0};", schedule_.steps_at_once(),
             schedule_.warps_deep);
-  out_.line("if ({} + place >= stop) continue;", turn);
-  out_.line("const idx run = ({} + place) * {} + player;", turn, kRunsInStep);
+  out_.line("if ({}) continue;", is_past_slice(schedule_, turn + " + place"));
+  out_.line("const idx run = {} * {} + player;", step_along_depth(schedule_, turn + " + place"), kRunsInStep);
   work();
   out_.close();
 }
@@ -122,12 +122,27 @@ std::string StreamingLoop::slots_of(size_t patch) const {
                      schedule_.threads() * kAlignment, kAlignment);
 }
 
-void StreamingLoop::fetch_to_ring(const std::string& turn, const std::string& for_real) {
+void StreamingLoop::fetch_to_ring(const std::string& turn, const std::string& for_real, bool is_early) {
   each_step(turn, [&] {
     each_patch([&] {
-      for (size_t i = 0; i < patches_.size(); ++i) patches_[i].fetch_to_ring(slots_of(i), for_real);
+      for (size_t i = 0; i < patches_.size(); ++i) {
+        patches_[i].fetch_to_ring(slots_of(i), for_real);
+        // A slice's scales mostly share a line.
+        if (is_early) patches_[i].fetch_rest_to_cache("stage + step + player == 0");
+      }
     });
   });
+}
+
+void StreamingLoop::declare_slice(const Index& steps) {
+  const std::string all = out_.text(steps);
+  if (schedule_.steps_in_warp > 0) {
+    out_.line("const idx start = slice * {0}, stop = start + {0}, all_steps = {1};",
+              schedule_.steps_in_warp * schedule_.warps_deep, all);
+    return;
+  }
+  out_.line("const idx start = slice * {0}, stop = has_weight ? least(start + {0}, {1}) : start;",
+            out_.text(ceil_div(steps, schedule_.slices)), all);
 }
 
 // Each turn multiplies what the last one fetched, so the first only fetches.
@@ -147,9 +162,7 @@ void StreamingLoop::print_whole_steps(const Products& products, bool is_first) {
       std::max(ring_bytes_, schedule_.stages * schedule_.steps * patches * slots * schedule_.threads() * kAlignment);
 
   out_.open("");
-  const std::string share = out_.text(ceil_div(depth / step_columns_, schedule_.slices));
-  out_.line("const idx start = slice * {0}, stop = has_weight ? least(start + {0}, {1}) : start;", share,
-            out_.text(depth / step_columns_));
+  declare_slice(depth / step_columns_);
   if (is_first) {
     print_start(slots > 0);
   } else if (slots > 0) {
@@ -214,9 +227,9 @@ void StreamingLoop::print_last_columns(const Products& products) {
   const Index depth = out_.with_multiples(first.depth);
   const std::string columns = out_.text(depth);
   out_.line("UNROLL(1)");
-  out_.open("for (idx piece = {}; has_weight && slice == {} && deep == 0 && piece * {} < {}; piece += {})",
-            out_.text(depth / step_columns_ * (step_columns_ / kPiece)), schedule_.slices - 1, kPiece, columns,
-            kRunsInStep);
+  out_.open("for (idx piece = {}; has_weight && slice == {} && deep == {} && piece * {} < {}; piece += {})",
+            out_.text(depth / step_columns_ * (step_columns_ / kPiece)), schedule_.slices - 1,
+            schedule_.steps_in_warp > 0 ? schedule_.warps_deep - 1 : 0, kPiece, columns, kRunsInStep);
   const Index column = kPiece * out_.define("at", ceil_div(depth, kPiece), "piece + player");
   out_.line("const int count = least({} - at * {}, {});", columns, kPiece, kPiece);
   const auto assign = [&](const std::string& target, const Index& feature, ScalarId id) {

@@ -25,10 +25,11 @@ class StreamingLoop {
  private:
   using Products = std::vector<int>;  // They have the same activation.
 
+  void declare_slice(const Index& steps);
   void print_start(bool fills_ring);
   void print_whole_steps(const Products& products, bool is_first);
   void print_last_columns(const Products& products);
-  void fetch_to_ring(const std::string& turn, const std::string& for_real);
+  void fetch_to_ring(const std::string& turn, const std::string& for_real, bool is_early = false);
   void print_turn(const Products& products, bool has_ring);
   void each_step(const std::string& turn, const Work& work);
   void each_patch(const Work& work);

@@ -72,7 +72,7 @@ WeightPatch::WeightPatch(Writer& out, const StreamingMatmul& schedule, ScalarId 
   for (Piece& piece : pieces_) {
     const bool is_whole = piece.length * size_of(kernel_.buffers[piece.buffer].dtype) == kAlignment &&
                           body.alignment(piece.buffer, piece.address) == kAlignment;
-    if (schedule.stages > 0 && is_whole && piece.guard == kNoScalar) piece.slot = slots_++;
+    if (schedule.stages > 0 && is_whole && piece.guard == kNoScalar && slots_ < features_) piece.slot = slots_++;
   }
 }
 
@@ -191,6 +191,14 @@ void WeightPatch::fetch_to_ring(const std::string& slots, const std::string& for
     const std::string pointer = out_.pointer(piece.buffer);
     out_.line("fetch_piece({} + {}, {} + ({}), {});", slots, piece.slot * threads_ * kAlignment, pointer,
               out_.text(piece.address), for_real);
+  }
+}
+
+void WeightPatch::fetch_rest_to_cache(const std::string& condition) {
+  for (const Piece& piece : pieces_) {
+    if (piece.slot >= 0 || piece.guard != kNoScalar) continue;
+    const std::string pointer = out_.pointer(piece.buffer);
+    out_.line("if ({}) fetch_line({} + ({}));", condition, pointer, out_.text(piece.address));
   }
 }
 

@@ -31,6 +31,8 @@ class WeightPatch {
   int slots_in_ring() const { return slots_; }
   // Unless the C++ `for_real` holds, it only asks the cache.
   void fetch_to_ring(const std::string& slots, const std::string& for_real);
+  // What the ring does not take, such as scales, if the C++ `condition` holds.
+  void fetch_rest_to_cache(const std::string& condition);
 
  private:
   // One access of neighbouring elements.

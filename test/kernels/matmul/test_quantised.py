@@ -10,6 +10,7 @@ from bench.weight_formats import FORMATS, Layer
 
 import cupola
 from backend.comparison import noise, whole
+from conftest import needs_gpu
 from host_cuda import has_nvrtc, imitating, nvrtc_log
 from kernels.programs import assert_same_bits
 from python.helpers import compiled
@@ -159,6 +160,31 @@ def test_every_cuda_schedule_gives_the_same_bits(rows):
     assert_same_bits(run_on(sm=80, wide=True)[0], first)
 
 
+@pytest.mark.parametrize("gpu_place", ["sm_90", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize(
+    ("name", "features", "columns"),
+    [("int4", 1416, 2368), ("int8", 712, 832), ("int4_halves", 360, 1024), ("nf4", 1416, 512), ("int4_gptq", 40, 768)],
+)
+def test_slices_that_are_warps_of_a_block_give_the_same_bits(gpu_place, name, features, columns):
+    device = "cuda" if gpu_place == "cuda" else "cpu"
+    fn, tensors, weight = layer(name, device, features=features, columns=columns)
+    x = noise(device, 3, columns, dtype=BF16)
+    with imitating() if gpu_place == "sm_90" else contextlib.nullcontext():
+        one, two, three = (compiled(fn, dynamic=False)(x[:rows].clone(), *tensors) for rows in (1, 2, 3))
+    assert_is_product(three, x, weight)
+    assert_same_bits(one, three[:1])
+    assert_same_bits(two, three[:2])
+
+
+@pytest.mark.parametrize(("rows", "is_early"), [(1, True), (2, True), (3, False)])
+def test_a_small_weight_is_fetched_before_the_wait(rows, is_early):
+    fn, tensors, _ = layer("int4", "cpu", features=2048, columns=2048)
+    (kernel,) = cupola.explain(fn, (noise("cpu", rows, 2048, dtype=BF16), *tensors), target="sm_90").kernels
+    before_wait, _ = kernel.source[kernel.source.index(kernel.name + "(") :].split("wait_for_predecessor")
+    assert ("fetch_piece" in before_wait) == is_early
+    assert ("clusters" in kernel.schedule) != is_early
+
+
 def test_both_prologues_and_the_epilogue_fuse(place):
     def fn(x, smooth, w, scale, bias, residual):
         weight = F.pad(w, (0, 7)).to(x.dtype) * scale
@@ -278,7 +304,7 @@ def test_explain_says_why_a_prologue_is_refused(weight, rows, target, reason):
 
 
 @pytest.mark.parametrize(
-    ("name", "rows", "sm"), [("int4", 64, 90), ("int4_gptq", 32, 80), ("fp8_through_fp32", 1, 120)]
+    ("name", "rows", "sm"), [("int4", 64, 90), ("int4_gptq", 32, 80), ("fp8_through_fp32", 1, 120), ("int4", 2, 90)]
 )
 def test_kernels_compile_without_spills(name, rows, sm):
     if not has_nvrtc():
