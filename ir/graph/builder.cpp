@@ -339,7 +339,7 @@ Value Builder::slice(Value x, int axis, const Index& start, const Index& length,
   return reindex(x, std::move(sizes), std::move(coordinates));
 }
 
-Value Builder::concat(std::vector<Value> parts, int axis) {
+Value Builder::concat(std::vector<Value> parts, int axis, bool is_halo) {
   const Value first = parts.at(0);
   std::erase_if(parts, [&](Value part) { return part.size(axis) == 0; });
   if (parts.size() <= 1) return parts.empty() ? first : parts[0];
@@ -352,7 +352,7 @@ Value Builder::concat(std::vector<Value> parts, int axis) {
     operands.push_back(part.id());
   }
   if (parts.size() <= kMostSelectedParts) {
-    return intern({node::Concat{axis}, std::move(type), std::move(operands)});
+    return intern({node::Concat{axis, is_halo}, std::move(type), std::move(operands)});
   }
   type.strides = contiguous_strides(type.sizes);
   Value whole = uninitialized(std::move(type));

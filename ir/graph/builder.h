@@ -100,7 +100,7 @@ class Builder {
   Value permute(Value x, const Axes& order);
   Value slice(Value x, int axis, const Index& start, const Index& length, const Index& step = 1);
   // Each part is computed only inside its own range. Many parts become scatters into one buffer.
-  Value concat(std::vector<Value> parts, int axis);
+  Value concat(std::vector<Value> parts, int axis, bool is_halo = false);
 
   Value reduce(Fold fold, Value x, Axes axes, bool along_rows);
   // Of the first `lengths` elements along the axis.

@@ -158,6 +158,7 @@ struct Reindex {
 // The operands, one after another.
 struct Concat {
   int axis = 0;
+  bool is_halo = false;  // It puts zeros around a stencil's image, and nothing else reads it.
   bool operator==(const Concat&) const = default;
 };
 

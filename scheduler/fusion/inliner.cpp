@@ -143,7 +143,7 @@ ScalarId Inliner::compute_reindex(const Node& node, const Coordinates& at, Scala
 }
 
 ScalarId Inliner::compute_concat(const Node& node, const Coordinates& at, ScalarId guard) {
-  const int axis = node.as<node::Concat>().axis;
+  const auto [axis, is_halo] = node.as<node::Concat>();
   ScalarId value = kNoScalar;
   Index start = 0;
   std::vector<ScalarId> nonzero;
@@ -163,7 +163,7 @@ ScalarId Inliner::compute_concat(const Node& node, const Coordinates& at, Scalar
   }
   // A load is zero outside its own part anyway. Fusion puts a stored value in place of a load, whatever its guard, so
   // this is only for the padding of a stencil, which reads no neighbour's result.
-  if (node.is_never_stored && nonzero.size() == 1 && is_guarded_load(builder_.kernel(), nonzero[0])) return nonzero[0];
+  if (is_halo && nonzero.size() == 1 && is_guarded_load(builder_.kernel(), nonzero[0])) return nonzero[0];
   return value == kNoScalar ? builder_.literal(node.type.dtype, {}) : value;
 }
 

@@ -40,7 +40,7 @@ Value padded(const Site& s, Value image, const std::vector<Margins>& margins) {
       return s.filled(sizes, 0, image.dtype());
     };
     const auto& [before, after] = margins[axis - kFirstAxis];
-    image = s.builder().concat({zeros(before), image, zeros(after)}, axis);
+    image = s.builder().concat({zeros(before), image, zeros(after)}, axis, /*is_halo=*/true);
   }
   return image;
 }
