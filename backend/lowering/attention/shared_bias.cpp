@@ -74,8 +74,9 @@ Value by_distance(const Site& s, Value x) {
   return from_diagonals(expand(s.values().stored(without_repeats(diagonals)), diagonals.sizes()), x.sizes());
 }
 
-Value once_for_batch(const Site& s, Value x) {
+Value once_for_batch(const Site& s, int64_t width, Value x) {
   if (varying_axes(x) != kAllButBatch || widens(unmoved(x)) || !takes(x, looks_up)) return {};
+  if (!is_at_most(s, x.size(3), x.size(0) * width)) return x;
   return expand(s.values().stored(without_repeats(x)), x.sizes());
 }
 
@@ -85,10 +86,8 @@ Value with_shared_bias_stored(const Site& s, Value term, int64_t width) {
   const auto is_known = [&](const Index& size) { return is_known_at_entry(s.builder().graph(), size); };
   if (is_known(term.size(2)) && is_known(term.size(3)))
     term = with_parts_replaced(term, std::bind_front(by_distance, std::cref(s)), kDeepestBias);
-  const bool is_small = is_known(term.size(0)) && is_known(term.size(3)) &&
-                        value_of(s, term.size(3)) <= value_of(s, term.size(0)) * width;
-  if (!s.runs_gpu_kernels() || !is_small || value_of(s, term.size(0)) < kFewestSharers) return term;
-  return with_parts_replaced(term, std::bind_front(once_for_batch, std::cref(s)), kDeepestBias);
+  if (!s.runs_gpu_kernels() || !is_known(term.size(0)) || value_of(s, term.size(0)) < kFewestSharers) return term;
+  return with_parts_replaced(term, std::bind_front(once_for_batch, std::cref(s), width), kDeepestBias);
 }
 
 }  // namespace cupola::lowering

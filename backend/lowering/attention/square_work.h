@@ -10,6 +10,7 @@ namespace cupola::lowering {
 
 // As much of it as a kernel's slot can hold, from the term backwards.
 std::vector<Value> work_for_each_score(Value term);
+// Unless it is too much for a slot, and then the scheduler chooses what to store.
 void never_store_work_for(Value term);
 // Whether the graph's own kernels make the term, and do more than change the dtype or the axes of a tensor.
 bool is_computed_for_each_score(Value term);

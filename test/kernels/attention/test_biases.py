@@ -92,3 +92,65 @@ def test_a_computed_mask_or_bias_stays_out_of_memory(name, where):
         report = cupola.explain(program, (q, k, v, table))
     assert report.library_calls == []
     assert not any("75, 139" in tensor for kernel in report.kernels for tensor in kernel.writes)
+
+
+@pytest.mark.parametrize("where", ["cpu", 90, GPU])
+def test_a_padded_bias_keeps_its_padding_for_other_readers(where, monkeypatch):
+    def program(q, k, v, steps):
+        bias = F.pad(steps.cumsum(-1)[..., :-8], (0, 8))
+        return attend(q, k, v, bias), bias
+
+    monkeypatch.setenv("CUPOLA_ATTENTION", "cupola")
+    with placed(where) as device:
+        operands = (
+            *Sizes(1, 2, 1, 40, 512, 32, torch.float32).operands(device),
+            torch.randn(1, 2, 40, 512, device=device),
+        )
+        torch.testing.assert_close(compiled(program)(*operands), program(*operands), rtol=1e-4, atol=1e-4)
+
+
+SHIFTS = {
+    "dilated": lambda bias, step: bias.maximum(F.pad(bias, (2 ** (step % 6), 0))[..., :139]),
+    "rolled": lambda bias, step: bias + bias.roll(2**step, -1),
+    "skewed": lambda bias, step: F.pad(bias, (1, 0)).view(1, 1, 140, 139)[:, :, 1:].mT * 2,
+}
+
+
+@pytest.mark.parametrize("name", SHIFTS)
+def test_a_chain_of_shifts_does_not_double_the_source_at_each_step(name):
+    def program(q, k, v):
+        bias = (places(q)[:, None] * 3 + places(k)).to(q.dtype).sin()[None, None]
+        for step in range(12):
+            bias = SHIFTS[name](bias, step)
+        return attend(q, k, v, bias)
+
+    report = cupola.explain(program, Sizes(1, 1, 1, 139, 139, 32).operands("cpu"), target="sm_90")
+    assert max(len(kernel.source) for kernel in report.kernels) < 100_000
+
+
+def test_a_bias_that_adds_up_over_layers_does_not_keep_every_layers_scores():
+    def program(q, k, v):
+        bias = 0
+        for _ in range(8):
+            bias = bias + q @ k.mT / 8
+            q = attend(q, k, v, bias)
+        return q
+
+    report = cupola.explain(program, Sizes(1, 2, 1, 139, 139, 32).operands("cpu"), target="sm_90")
+    assert max(sum("139, 139" in tensor for tensor in kernel.reads) for kernel in report.kernels) <= 3
+
+
+def test_a_batchs_bias_is_no_longer_stored_once_it_outgrows_the_queries():
+    def program(q, k, v, table):
+        return attend(q, k, v, table[(places(q)[:, None] * 3 + places(k)) % 16].permute(2, 0, 1)[None])
+
+    def launches(length):
+        operands = *Sizes(4, 2, 1, length, length, 32).operands("cpu"), torch.randn(16, 2).bfloat16()
+        run(*operands)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            run(*operands)
+        return sum(event.name.startswith("fused") for event in profile.events())
+
+    with placed(90):
+        run = compiled(program, dynamic=True)
+        assert [launches(72), launches(136)] == [2, 1]
