@@ -31,17 +31,22 @@ ScalarId number(KernelBuilder& builder, double value) {
 ScalarId forward_result(Kind kind, const AttentionKernel& kernel, KernelBuilder& builder) {
   const auto map = [&](Op op, const std::vector<ScalarId>& operands) { return builder.map(op, DType::F32, operands); };
   const bool is_in_base_2 = kernel.settings.scale.has_value();
+  const auto is_blank = [&] { return builder.map(Op::Eq, DType::Bool, {kernel.total, number(builder, 0)}); };
   if (kind == Kind::Output) {
     if (!kernel.settings.blank_rows_are_nan) return kernel.output;
     // With no keys at all, there is no weight to be NaN.
-    const ScalarId is_blank = builder.both(builder.map(Op::Eq, DType::Bool, {kernel.total, number(builder, 0)}),
-                                           builder.nonnegative(kernel.keys - 1));
-    return map(Op::Where, {is_blank, number(builder, std::numeric_limits<double>::quiet_NaN()), kernel.output});
+    const ScalarId is_nan = builder.both(is_blank(), builder.nonnegative(kernel.keys - 1));
+    return map(Op::Where, {is_nan, number(builder, std::numeric_limits<double>::quiet_NaN()), kernel.output});
   }
-  if (kind == Kind::Peak)
-    return is_in_base_2 ? map(Op::Mul, {kernel.peak, number(builder, std::numbers::ln2)}) : kernel.peak;
+  const ScalarId peak = is_in_base_2 ? map(Op::Mul, {kernel.peak, number(builder, std::numbers::ln2)}) : kernel.peak;
+  if (kind == Kind::Peak) return peak;
   const ScalarId log_total = map(Op::Log2, {kernel.total});
-  if (kind == Kind::LogTotal) return log_total;
+  if (kind == Kind::LogTotal) {
+    if (!is_in_base_2) return log_total;
+    // What a huge peak loses in its change of base could overflow a weight.
+    const ScalarId lost = map(Op::Fma, {peak, number(builder, -std::numbers::log2e), kernel.peak});
+    return map(Op::Where, {is_blank(), log_total, map(Op::Add, {log_total, lost})});
+  }
   return map(Op::Add, {is_in_base_2 ? kernel.peak : map(Op::Mul, {kernel.peak, number(builder, std::numbers::log2e)}),
                        log_total});
 }

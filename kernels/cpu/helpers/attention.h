@@ -47,8 +47,9 @@ struct RunningSoftmax {
     const F shift = fill<F>(peak == kMinusInfinity ? 0.0F : peak);
     F total = {};
     LANES (KEYS) {
+      // The product is rounded as the peak was. Otherwise a huge one would leave enough over to overflow.
       const F x = scores[lane].v;
-      scores[lane] = fast_exp2(Vec<f32, N>{SCALED ? mad(x, fill<F>(scale), -shift) : (x - shift) * scale});
+      scores[lane] = fast_exp2(Vec<f32, N>{SCALED ? x * scale - shift : (x - shift) * scale});
       total += scores[lane].v;
     }
     totals.v += total;
@@ -64,8 +65,7 @@ INLINE Vec<f32, N> normalised(Vec<f32, N> sums, Vec<f32, 1> total) {
 //: weights_again
 template <int N>
 INLINE Vec<f32, N> weights_again(Vec<f32, N> scores, f32 peak, f32 scale, f32 log_total) {
-  using F = Raw<f32, N>;
-  return fast_exp2(Vec<f32, N>{mad(scores.v - peak, fill<F>(scale), fill<F>(-log_total))});
+  return fast_exp2(Vec<f32, N>{(scores.v - peak) * scale - log_total});
 }
 
 //: as_rows as_panel

@@ -85,10 +85,15 @@ class Printer {
     out_.line("Vec<f32, {}> score, gradient;", lanes);
     out_.open("LANES({})", lanes);
     out_.line("set(score, lane, {});", place.score);
-    const std::string peak = tiles_.is_scaled() ? "" : " - " + statistic(kPeak, place);
     const std::string scale = scale_in_base_2(tiles_);
-    out_.line("const f32 weight = rough_exp2(fmaf(get(score, lane){}, {}, -{}));", peak, scale,
-              statistic(kLogTotal, place));
+    const std::string log_total = statistic(kLogTotal, place);
+    if (tiles_.is_scaled()) {
+      out_.line("const f32 weight = weight_again<{}>(get(score, lane), {}, {});", !is_half(kernel_.dtype()), scale,
+                log_total);
+    } else {
+      out_.line("const f32 weight = rough_exp2(fmaf(get(score, lane) - {}, {}, -{}));", statistic(kPeak, place), scale,
+                log_total);
+    }
     out_.line("scores[own + lane] = weight{};", dropout);
     if (kernel_.needs_score_gradients())
       out_.line("set(gradient, lane, weight * (pulls[own + lane]{} - {}));", dropout, statistic(kDelta, place));

@@ -114,6 +114,15 @@ INLINE f32 weight_below(f32 shift, f32 x) {
   return rough_exp2(SCALED ? x - shift : (x - shift) * 1.44269504F);
 }
 
+//: is_huge weight_again
+// Rounding so large a peak may leave enough over for a weight to overflow, unless the scores are rounded alike.
+INLINE bool is_huge(f32 peak) { return fabsf(peak) >= 0x1p22F; }
+// Of a score that is yet to be scaled. Asking whether it is huge is worth the time only in F32.
+template <bool PRECISE>
+INLINE f32 weight_again(f32 x, f32 scale, f32 log_total) {
+  return rough_exp2(PRECISE && !is_huge(log_total) ? fmaf(x, scale, -log_total) : x * scale - log_total);
+}
+
 //: Softmax
 // The thread's share of the softmax so far. A tile whose keys are all hidden changes no bit of it.
 template <bool SCALED, int COUNT>
@@ -125,7 +134,8 @@ struct Softmax {
   // Gives `take` a tile's weights, as two neighbours and the number of their pair, and brings the sums to the same
   // peaks. It is called at once, so that rounded weights free their registers early.
   template <int SCORES, class Take>
-  INLINE void weigh(const f32 (&scores)[SCORES], f32 scale, const Take& take) {
+  INLINE void weigh(f32 (&scores)[SCORES], f32 scale, const Take& take) {
+    f32 shifts[2], factors[2];
     UNROLL(2)
     for (int half = 0; half < 2; ++half) {
       const f32* const own = scores + 2 * half;
@@ -133,11 +143,21 @@ struct Softmax {
       LANES (SCORES / 4 - 1) peak = maximum_f32(peak, maximum_f32(own[4 * lane + 4], own[4 * lane + 5]));
       STEPS (2) peak = maximum_f32(peak, f32_from(shuffle_xor(f32_bits(peak), 1 << step)));
       peak = maximum_f32(peaks[half], SCALED ? peak * scale : peak);
-      const f32 shift = shift_for(peak), factor = weight_below<SCALED>(shift, peaks[half]);
+      shifts[half] = shift_for(peak);
+      factors[half] = weight_below<SCALED>(shifts[half], peaks[half]);
+      peaks[half] = peak;
+    }
+    if (SCALED && (is_huge(shifts[0]) || is_huge(shifts[1]))) {
+      LANES (SCORES) scores[lane] *= scale;
+      scale = 1;
+    }
+    UNROLL(2)
+    for (int half = 0; half < 2; ++half) {
+      const f32* const own = scores + 2 * half;
+      const f32 shift = shifts[half], factor = factors[half];
       const auto weight = [&](f32 x) {
         return SCALED ? rough_exp2(fmaf(x, scale, -shift)) : weight_below<false>(shift, x);
       };
-      peaks[half] = peak;
       totals[half] *= factor;
       LANES (SCORES / 4) {
         const f32 first = weight(own[4 * lane]), second = weight(own[4 * lane + 1]);

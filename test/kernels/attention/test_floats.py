@@ -1,11 +1,20 @@
-"""Attention in float32, whose many queries go through the tensor cores in halves."""
+"""Attention in float32, whose many queries go through the tensor cores in halves, and at the ends of the range."""
 
 import pytest
 import torch
 
 import cupola
 from conftest import needs_gpu
-from kernels.attention.cases import Sizes, assert_gradients_near, attend, distances, exact, placed
+from kernels.attention.cases import (
+    Sizes,
+    assert_gradients_near,
+    assert_near,
+    attend,
+    distances,
+    exact,
+    placed,
+    training,
+)
 from python.helpers import compiled
 
 GPU = pytest.param("cuda", marks=needs_gpu)
@@ -40,3 +49,19 @@ def test_infinite_and_huge_operands_give_eagers_results(where):
             compiled(written_out)(q, k, v), written_out(q, k, v), equal_nan=True, rtol=1e-5, atol=1e-5
         )
         assert cupola.explain(written_out, (q, k, v)).library_calls == []
+
+
+@pytest.mark.parametrize("where", ["cpu", 90, GPU])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("queries", [4, 64])
+def test_scores_in_the_billions_overflow_no_weight(queries, dtype, where, monkeypatch):
+    monkeypatch.setenv("CUPOLA_ATTENTION", "cupola")
+    with placed(where) as device:
+        q, k, v = Sizes(1, 4, 1, queries, 90, 32, dtype).operands(device)
+        operands, gradient = [q.tanh() * 6e4, k.tanh() * 6e4, v], torch.randn_like(q)
+        result, *_, value_gradient = training(compiled(windowed), operands, gradient)
+        wanted, *_, wanted_gradient = training(
+            lambda q, k, v: exact(q, k, v, distances(q, k).abs() < 30), [x.double() for x in operands], gradient
+        )
+    assert_near(result, wanted)
+    assert (value_gradient - wanted_gradient).norm() <= torch.finfo(dtype).eps * wanted_gradient.norm()
