@@ -21,12 +21,13 @@ constexpr int kBytesInTurn = 32 << 10;
 constexpr int kSharedBytesOfOneInTwo = 111 << 10;
 constexpr int kShortestRun = StreamingMatmul::kPiece;
 constexpr int64_t kMostPiecesAtOnce = 4;  // For each thread.
-constexpr int kMostFeatures = 128;        // Of a block.
+constexpr int64_t kMostEarlyPiecesAtOnce = 8;
+constexpr int kMostFeatures = 128;  // Of a block.
 // Of computed weights, for each multiprocessor. With more, unpacking outlasts the latency that an early start hides.
 constexpr int64_t kMostEarlyBytes = 128 << 10;
 constexpr int kRingBytesOfComputed = 80 << 10;
 constexpr int kMostEarlyThreads = 512;
-constexpr int64_t kMostEarlyTokens = 2;
+constexpr int64_t kMostEarlyTokens = 4;
 
 // Along the columns, a run is one 128-bit load.
 int run_for(const Packing& packing) {
@@ -87,7 +88,8 @@ void stage_activation(StreamingMatmul& schedule, const MatmulKernel& kernel) {
                                                    : ceil_div(deepest / step, schedule.slices);
   const int64_t turns = std::max<int64_t>(ceil_div(steps * step, schedule.turn_columns()), 1);
   const int64_t pieces = turns * schedule.tokens * schedule.turn_columns() / StreamingMatmul::kPiece;
-  schedule.stages_whole = pieces <= kMostPiecesAtOnce * schedule.threads();
+  const int64_t most_pieces = schedule.steps_in_warp > 0 ? kMostEarlyPiecesAtOnce : kMostPiecesAtOnce;
+  schedule.stages_whole = pieces <= most_pieces * schedule.threads();
   if (schedule.stages_whole) schedule.sides = static_cast<int>(turns);
 }
 
@@ -138,7 +140,7 @@ bool takes_one_wave(int64_t features, int slices, int features_in_thread, const 
   return warps * kWarp <= int64_t{kMostEarlyThreads} * target.multiprocessors;
 }
 
-// A launch of a token or two and a small weight is mostly latency.
+// A launch of a few tokens and a small weight is mostly latency.
 bool starts_early(const MatmulKernel& kernel, const Target& target, const Packing& packing, Sizes sizes) {
   const Index& depth = kernel.products.front().depth;
   const auto is_as_deep = [&](const Product& product) { return product.depth == depth; };

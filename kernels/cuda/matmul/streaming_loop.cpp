@@ -141,7 +141,8 @@ void StreamingLoop::declare_slice(const Index& steps) {
               schedule_.steps_in_warp * schedule_.warps_deep, all);
     return;
   }
-  out_.line("const idx start = slice * {0}, stop = has_weight ? least(start + {0}, {1}) : start;",
+  // An empty slice still takes the first turn, which may hold the norm.
+  out_.line("const idx start = least(slice * {0}, {1}), stop = has_weight ? least(start + {0}, {1}) : start;",
             out_.text(ceil_div(steps, schedule_.slices)), all);
 }
 

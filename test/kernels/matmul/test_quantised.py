@@ -86,7 +86,7 @@ def test_sections_of_a_row_may_share_their_bytes(place, name, width):
 
 def test_halves_of_a_row_load_their_bytes_once():
     fn, tensors, _ = layer("int4_halves", "cpu")
-    (kernel,) = cupola.explain(fn, (noise("cpu", 3, 768, dtype=BF16), *tensors), target="sm_90").kernels
+    (kernel,) = cupola.explain(fn, (noise("cpu", 5, 768, dtype=BF16), *tensors), target="sm_90").kernels
     assert len(re.findall(r"Packed<u8, \d+> of", kernel.source)) == 1
 
 
@@ -168,21 +168,35 @@ def test_every_cuda_schedule_gives_the_same_bits(rows):
 def test_slices_that_are_warps_of_a_block_give_the_same_bits(gpu_place, name, features, columns):
     device = "cuda" if gpu_place == "cuda" else "cpu"
     fn, tensors, weight = layer(name, device, features=features, columns=columns)
-    x = noise(device, 3, columns, dtype=BF16)
+    x = noise(device, 5, columns, dtype=BF16)
     with imitating() if gpu_place == "sm_90" else contextlib.nullcontext():
-        one, two, three = (compiled(fn, dynamic=False)(x[:rows].clone(), *tensors) for rows in (1, 2, 3))
-    assert_is_product(three, x, weight)
-    assert_same_bits(one, three[:1])
-    assert_same_bits(two, three[:2])
+        *early, usual = (compiled(fn, dynamic=False)(x[:rows].clone(), *tensors) for rows in (1, 2, 4, 5))
+    assert_is_product(usual, x, weight)
+    for result in early:
+        assert_same_bits(result, usual[: len(result)])
 
 
-@pytest.mark.parametrize(("rows", "is_early"), [(1, True), (2, True), (3, False)])
+@pytest.mark.parametrize(("rows", "is_early"), [(1, True), (4, True), (5, False)])
 def test_a_small_weight_is_fetched_before_the_wait(rows, is_early):
     fn, tensors, _ = layer("int4", "cpu", features=2048, columns=2048)
     (kernel,) = cupola.explain(fn, (noise("cpu", rows, 2048, dtype=BF16), *tensors), target="sm_90").kernels
     before_wait, _ = kernel.source[kernel.source.index(kernel.name + "(") :].split("wait_for_predecessor")
     assert ("fetch_piece" in before_wait) == is_early
     assert ("clusters" in kernel.schedule) != is_early
+
+
+def test_a_slice_with_only_the_last_columns_still_has_the_norm():
+    fn, tensors, _ = layer("int8", "cpu", features=264, columns=1120)
+    x = noise("cpu", 1, 1120, dtype=BF16)
+
+    def normed(x, *tensors):
+        return fn(F.rms_norm(x, (1120,)), *tensors)
+
+    with imitating(80):
+        result = compiled(normed, dynamic=False)(x, *tensors)
+    assert_is_one_kernel(normed, x, *tensors, target="sm_80")
+    wanted = normed(x, *tensors).float()
+    assert (result - wanted).norm() <= torch.finfo(BF16).eps * wanted.norm()
 
 
 def test_both_prologues_and_the_epilogue_fuse(place):
@@ -304,7 +318,7 @@ def test_explain_says_why_a_prologue_is_refused(weight, rows, target, reason):
 
 
 @pytest.mark.parametrize(
-    ("name", "rows", "sm"), [("int4", 64, 90), ("int4_gptq", 32, 80), ("fp8_through_fp32", 1, 120), ("int4", 2, 90)]
+    ("name", "rows", "sm"), [("int4", 64, 90), ("int4_gptq", 32, 80), ("fp8_through_fp32", 1, 120), ("int4", 4, 90)]
 )
 def test_kernels_compile_without_spills(name, rows, sm):
     if not has_nvrtc():
