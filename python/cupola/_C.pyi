@@ -188,7 +188,6 @@ def takes_whole_attention(
     width: int,
     value_width: int,
     has_mask: bool,
-    has_dropout: bool,
     is_otherwise_unfused: bool,
     scores: int,
     /,
