@@ -3,6 +3,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 
+#include <atomic>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -20,7 +21,10 @@ class WatchedAllocator final : public c10::Allocator {
     return *allocator;
   }
 
+  void watch(bool on) { is_watching_ = on; }
+
   c10::DataPtr allocate(size_t bytes) override {
+    if (!is_watching_) return c10::GetDefaultCPUAllocator()->allocate(bytes);
     if (bytes == 0) return {nullptr, nullptr, release, c10::kCPU};
     char* const data = static_cast<char*>(c10::alloc_cpu(bytes + 2 * kMargin)) + kMargin;
     std::memset(data - kMargin, kPoison, bytes + 2 * kMargin);
@@ -44,18 +48,24 @@ class WatchedAllocator final : public c10::Allocator {
   static void release(void* data) {
     if (data == nullptr) return;
     const std::lock_guard lock(instance().mutex_);
-    instance().sizes_.erase(reinterpret_cast<uintptr_t>(data));
-    c10::free_cpu(static_cast<char*>(data) - kMargin);
+    if (instance().sizes_.erase(reinterpret_cast<uintptr_t>(data)) > 0) {
+      c10::free_cpu(static_cast<char*>(data) - kMargin);
+    } else {
+      c10::GetDefaultCPUAllocator()->raw_deallocate(data);
+    }
   }
 
+  std::atomic<bool> is_watching_ = false;
   std::mutex mutex_;
   std::map<uintptr_t, size_t> sizes_;
 };
 
 }  // namespace
 
+// It stays installed, since oneDNN frees its tensors through whichever allocator is current by then.
 void watch_allocations(bool on) {
-  c10::SetCPUAllocator(on ? &WatchedAllocator::instance() : c10::GetDefaultCPUAllocator());
+  WatchedAllocator::instance().watch(on);
+  c10::SetCPUAllocator(&WatchedAllocator::instance());
 }
 
 std::optional<Extent> allocation_near(uintptr_t address) { return WatchedAllocator::instance().near(address); }

@@ -187,3 +187,13 @@ def test_a_log_sum_exp_has_its_own_bits_before_a_matmul():
     with imitating():
         fused, alone = compiled(program), compiled(lambda x: x.float().logsumexp(-1, True))
         assert_same_bits([torch.stack([fused(x, w)[1] for x in rows])], [alone(rows)])
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednns_tensors_may_be_freed_on_the_other_side_of_a_host_run():
+    x = torch.randn(64, 64)
+    packed = x.to_mkldnn()
+    with imitating():
+        packed = packed.to_dense().to_mkldnn()
+    assert torch.equal(packed.to_dense(), x)
+    del packed
