@@ -72,6 +72,12 @@ std::pair<int64_t, int> features_of(const MatmulKernel& kernel, Sizes sizes) {
   return {features, narrowest_tile};
 }
 
+int products_in_section(const MatmulKernel& kernel) { return kernel.products.size() > kernel.sections.size() ? 2 : 1; }
+
+int64_t steps_in_depth(const MatmulKernel& kernel, const StreamingMatmul& schedule, Sizes sizes) {
+  return kernel.products.front().depth.evaluate(sizes) / (int64_t{StreamingMatmul::kRunsInStep} * schedule.vector);
+}
+
 // A block's tokens, if the groups share them evenly enough.
 int64_t tokens_to_tile(const MatmulKernel& kernel, Sizes sizes) {
   const int64_t tokens = kernel.tokens.evaluate(sizes);
@@ -100,13 +106,12 @@ bool leaves_many_idle(int64_t blocks, const Target& target) { return 3 * blocks 
 StreamingMatmul dense_schedule(const MatmulKernel& kernel, const Target& target, bool across, Sizes sizes) {
   const auto [features, narrowest_tile] = features_of(kernel, sizes);
   const int64_t tokens = tokens_to_tile(kernel, sizes);
-  const int products = kernel.products.size() > kernel.sections.size() ? 2 : 1;
+  const int products = products_in_section(kernel);
   StreamingMatmul schedule{.vector = kShortestRun, .across = across, .resident_blocks = 2};
   schedule.tokens = power_of_two_above(tokens, 1, across ? 32 : 64);
   const int64_t token_tiles = kernel.groups ? min(kernel.tokens, kernel.groups->count).evaluate(sizes)
                                             : kernel.batches.evaluate(sizes) * ceil_div(tokens, schedule.tokens);
-  const int64_t steps =
-      kernel.products.front().depth.evaluate(sizes) / (int64_t{StreamingMatmul::kRunsInStep} * schedule.vector);
+  const int64_t steps = steps_in_depth(kernel, schedule, sizes);
 
   // Every block reads all its tokens, which should cost well under what its weights do.
   const int64_t filling = features * token_tiles / target.multiprocessors;
@@ -158,13 +163,12 @@ bool starts_early(const MatmulKernel& kernel, const Target& target, const Packin
 StreamingMatmul early_schedule(StreamingMatmul schedule, const MatmulKernel& kernel, const Target& target,
                                Sizes sizes) {
   const auto [features, narrowest_tile] = features_of(kernel, sizes);
-  const int products = kernel.products.size() > kernel.sections.size() ? 2 : 1;
+  const int products = products_in_section(kernel);
   const bool is_crowded = !takes_one_wave(features, schedule.slices, 2, target);
   const int narrowest = std::max(narrowest_tile, products > 1 || is_crowded ? 32 : 16);
   const int width =
       power_of_two_above(features / target.multiprocessors / 2, narrowest, std::max(narrowest, kMostFeatures));
-  const int64_t steps =
-      kernel.products.front().depth.evaluate(sizes) / (int64_t{StreamingMatmul::kRunsInStep} * schedule.vector);
+  const int64_t steps = steps_in_depth(kernel, schedule, sizes);
   schedule.tokens = power_of_two_above(kernel.tokens.evaluate(sizes), 1, kTokenTile);
   schedule.features = products > 1 || width >= kMostFeatures || is_crowded ? 4 : 2;
   schedule.warps = width / (8 * schedule.features);
@@ -204,8 +208,7 @@ std::vector<MatmulSchedule> streaming_schedules(const MatmulKernel& kernel, cons
   const int parts = join_row_parts(packing, kernel, sizes);
   StreamingMatmul base{.vector = run_for(packing), .across = packing.across, .row_parts = parts};
   const int usual_features = packing.across ? 8 : 4;
-  const int step_columns = StreamingMatmul::kRunsInStep * base.vector;
-  base.slices = slices_for(features, kernel.products.front().depth.evaluate(sizes) / step_columns, 8 * usual_features);
+  base.slices = slices_for(features, steps_in_depth(kernel, base, sizes), 8 * usual_features);
 
   if (base.slices > 1 && takes_one_wave(features, base.slices, usual_features, target) &&
       starts_early(kernel, target, packing, sizes)) {
@@ -234,7 +237,7 @@ std::vector<MatmulSchedule> streaming_schedules(const MatmulKernel& kernel, cons
     stage_activation(schedule, kernel);
     if (std::ranges::count(schedules, MatmulSchedule(schedule)) == 0) schedules.emplace_back(schedule);
   };
-  const bool has_one_product = !packing.across && kernel.products.size() == kernel.sections.size();
+  const bool has_one_product = !packing.across && products_in_section(kernel) == 1;
   // The more warps share the staged tokens, the less each has to stage.
   if (has_one_product && target.has_warp_groups && tokens_to_tile(kernel, sizes) > kMostTokens / 2) add(2, 16, 64);
   // A warp that has its scheduler to itself waits for each of its instructions, so a small weight takes twice as many.
