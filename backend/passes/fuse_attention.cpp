@@ -42,7 +42,7 @@ bool fits_the_kernels(const Uses& uses, const std::vector<ScoreStep>& steps) {
 }
 
 bool is_only_scaled(const WrittenOutAttention& attention) {
-  return std::ranges::all_of(attention.steps, [](const ScoreStep& step) { return step.kind == Kind::Scale; });
+  return std::ranges::all_of(attention.steps, &ScoreStep::scales);
 }
 
 // Otherwise torch would write the attention out again, and run it with no fusion at all.
@@ -117,6 +117,10 @@ class Fusion {
   void add_to_scale(const ScoreStep& step) {
     if (step.kind == Kind::Tanh) {
       cap_ = 1;
+    } else if (step.kind == Kind::ScaleRows) {
+      const DType dtype = r_.result(*step.call)->dtype();
+      const Tensor factors = r_.cast(with_four_axes(step), dtype);
+      query_ = r_.cast(r_.pointwise(step.call->call.op, {r_.cast(query_, dtype), factors}, dtype), dtype_);
     } else if (const std::optional<double> factor = factor_of(step)) {
       (cap_ != 0 ? cap_ : scale_) *= *factor;
     } else {
@@ -126,7 +130,7 @@ class Fusion {
 
   // The mask has the dtype in which eager adds it.
   void add_to_mask(const ScoreStep& step) {
-    const Tensor operand = with_four_axes(*r_.argument(*step.call, step.operand), *r_.result(*step.call));
+    const Tensor operand = with_four_axes(step);
     const DType dtype = r_.result(*step.call)->dtype();
     if (step.kind == Kind::Add) {
       const Tensor term = r_.cast(operand, dtype);
@@ -138,7 +142,10 @@ class Fusion {
     filled_ = filled_ ? r_.pointwise("aten::bitwise_or.Tensor", {*filled_, operand}, DType::Bool) : operand;
   }
 
-  Tensor with_four_axes(Tensor x, Tensor scores) {
+  // The step's operand.
+  Tensor with_four_axes(const ScoreStep& step) {
+    const Tensor scores = *r_.result(*step.call);
+    Tensor x = *r_.argument(*step.call, step.operand);
     Shape sizes = x.sizes();
     sizes.insert(sizes.begin(), 5 - x.rank(), 1);
     if (scores.rank() == 5 && !(sizes[0] * sizes[1] == 1)) {

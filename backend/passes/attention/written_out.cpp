@@ -87,12 +87,11 @@ class Matcher {
     if (op == "aten::tanh") return side == 0 ? std::optional(ScoreStep{ScoreStep::Kind::Tanh, &call, 0}) : std::nullopt;
     const std::optional<Tensor> other = uses_.argument(call, 1 - side);
     const bool divides = side == 0 && (op == "aten::div.Tensor" || op == "aten::div.Scalar");
-    if (divides || op == "aten::mul.Tensor" || op == "aten::mul.Scalar") {
-      return other && other->rank() > 0 ? std::nullopt
-                                        : std::optional(ScoreStep{ScoreStep::Kind::Scale, &call, 1 - side});
-    }
+    const bool scales = divides || op == "aten::mul.Tensor" || op == "aten::mul.Scalar";
+    if (scales && (!other || other->rank() == 0)) return ScoreStep{ScoreStep::Kind::Scale, &call, 1 - side};
     if (!other || other->place() != weights_.place() || !broadcast(*other, uses_.result(call)->sizes()))
       return std::nullopt;
+    if (scales && other->size(-1) == 1) return ScoreStep{ScoreStep::Kind::ScaleRows, &call, 1 - side};
     if (op == "aten::add.Tensor" && is_float(other->dtype()) && constant_of(call.call.arguments.at(2)) == 1) {
       return ScoreStep{ScoreStep::Kind::Add, &call, 1 - side};
     }
@@ -105,11 +104,11 @@ class Matcher {
   Tensor weights_;
 };
 
-// The batch and the heads. The products merge them, so they are known from the masks' steps, or else the softmax.
+// The batch and the heads. The products merge them, so they are known from a step's tensor, or else the softmax.
 std::optional<Shape> leading_sizes(const Uses& uses, const std::vector<ScoreStep>& steps, const TraceCall& softmax) {
   std::optional<Shape> sizes;
   for (const ScoreStep& step : steps) {
-    if (!step.masks()) continue;
+    if (!step.masks() && step.kind != ScoreStep::Kind::ScaleRows) continue;
     Shape own = uses.result(*step.call)->sizes();
     // Attention in windows takes the batch apart for a mask that goes by the window.
     if (own.size() == 5) {

@@ -11,10 +11,11 @@ namespace cupola::passes {
 // One thing that happens to the scores, between the first product and the softmax.
 struct ScoreStep {
   enum class Kind : uint8_t {
-    Scale,  // Multiplies or divides, as the call's operator says, by a number or a tensor with no axes.
-    Tanh,   // Between two scales, it is a soft cap.
-    Add,    // A tensor of floats: a bias, or a mask.
-    Fill,   // Puts `fill` where a tensor of bools is true.
+    Scale,      // Multiplies or divides, as the call's operator says, by a number or a tensor with no axes.
+    ScaleRows,  // The same by a tensor that has one number for all keys, such as a temperature for each head.
+    Tanh,       // Between two scales, it is a soft cap.
+    Add,        // A tensor of floats: a bias, or a mask.
+    Fill,       // Puts `fill` where a tensor of bools is true.
   };
 
   Kind kind;
@@ -25,6 +26,7 @@ struct ScoreStep {
   double fill = 0;
 
   bool masks() const { return kind == Kind::Add || kind == Kind::Fill; }
+  bool scales() const { return kind == Kind::Scale || kind == Kind::ScaleRows; }
 };
 
 // softmax(steps(query @ key.mT)) @ value, where nothing else reads the scores or the weights. Casts between floats may

@@ -117,9 +117,12 @@ def replace_by(node: Node, replacement: Proxy) -> None:
 def writes_between(first: Node, end: Node, doomed: Collection[Node] = ()) -> bool:
     """Whether anything from `first` up to `end` may change a tensor, or a mode such as autocast.
 
-    The `doomed` nodes are about to be erased, so they may write to each other.
+    The `doomed` nodes are about to be replaced by one at the end. So they may write to each other, and others may
+    update a result of the graph that none of them has read yet.
     """
     node = first
+    # Arguments may share memory in a later call.
+    read = {0, *(memory_of(example(x)) for x in first.graph.find_nodes(op="placeholder"))} if doomed else set()
     while node is not end:
         name = re.sub(r"^__(.*)__$", r"\1", name_of(node))
         is_torchs = node.op == "call_method" or getattr(node.target, "__module__", None) in {*MODULES, "math"}
@@ -130,7 +133,16 @@ def writes_between(first: Node, end: Node, doomed: Collection[Node] = ()) -> boo
         if node in doomed:
             if writes and node.args[0] not in doomed:
                 return True
+            read.update(memory_of(example(x)) for x in node.all_input_nodes)
         elif node.op.startswith("call") and node.target not in ONLY_READ and (writes or not is_torchs):
-            return True
+            is_harmless = doomed and is_torchs and updated_memory(node) not in read
+            if not is_harmless:
+                return True
         node = node.next
     return False
+
+
+def updated_memory(node: Node) -> int:
+    """As memory_of(), if the call assigns to its first argument, or updates and returns it. Otherwise 0."""
+    memory = memory_of(example(node.args[0])) if node.args and "out" not in node.kwargs else 0
+    return memory if node.target is operator.setitem or memory_of(example(node)) == memory else 0

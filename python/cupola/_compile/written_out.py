@@ -49,6 +49,7 @@ CANONICAL_NAMES = {
     **dict.fromkeys(["add", "iadd", "add_"], "add"),
     **dict.fromkeys(["masked_fill", "masked_fill_"], "masked_fill"),
     **dict.fromkeys(["to", "type", "type_as", "float", "half", "bfloat16", "contiguous", "clone"], "cast"),
+    **dict.fromkeys(["view", "reshape"], "view"),
     **{name: name for name in ("softmax", "dropout", "einsum", "tanh")},
 }
 # A score that is filled with this or less counts as masked out.
@@ -70,6 +71,7 @@ class Step:
     kind: str
     operands: Sequence[Any]  # The others.
     dtype: torch.dtype
+    shape: torch.Size  # The product's, or with its first axis taken apart, as for a mask that goes by the window.
 
 
 @dataclass(frozen=True)
@@ -145,10 +147,13 @@ def path_to_scores(node: Any, depth: int = 10) -> tuple[Product, list[Step], lis
     if scores := product_of(node):
         return scores, [], [node]
     kind = kind_of(node)
+    if depth > 0 and kind == "view" and node.args and example(node).dtype == example(node.args[0]).dtype:
+        found = path_to_scores(node.args[0], depth - 1)
+        return found and (found[0], found[1], [node, *found[2]])
     if depth == 0 or kind not in ("cast", "mul", "div", "tanh", *MASKING) or (node.kwargs and kind != "cast"):
         return None
     for side in range(min(len(node.args), 2 if kind in ("mul", "add") else 1)):
-        step = Step(kind, node.args[:side] + node.args[side + 1 :], example(node).dtype)
+        step = Step(kind, node.args[:side] + node.args[side + 1 :], example(node).dtype, example(node).shape)
         if (found := path_to_scores(node.args[side], depth - 1)) and fits(step, [x.kind for x in found[1]]):
             return found[0], found[1] + ([] if kind == "cast" else [step]), [node, *found[2]]
     return None
@@ -175,7 +180,9 @@ def fits(step: Step, earlier: list[str]) -> bool:
         return isinstance(operand, torch.Tensor) and operand.is_floating_point()
     if "tanh" in earlier:
         return is_positive(operands[0])
-    return (not isinstance(operand, torch.Tensor) or operand.dim() == 0) and operands[0] != 0
+    if isinstance(operand, torch.Tensor):
+        return operand.dim() == 0 or statically_known_true(operand.shape[-1] == 1)
+    return bool(operands[0] != 0)
 
 
 def is_positive(operand: Any) -> bool:
@@ -197,9 +204,15 @@ def is_worth_fusing(attention: Attention) -> bool:
         and all(len(node.users) == 1 and node not in operand_nodes for node in inside)
         and all(x.is_floating_point() and x.device == scores.device for x in [*map(example, inside), *operands])
         and all(mask.device == scores.device for mask in masks)
-        and all(has_shape(example(node).shape, scores.shape) for node in inside)
+        and has_shape(example(inside[0]).shape, scores.shape)
+        and all(has_shape(with_axes(scores.dim(), example(node).shape), scores.shape) for node in inside)
         and all(has_shape(x.shape[:-2], scores.shape[:-2]) for x in operands)
     )
+
+
+def with_axes(count: int, shape: Sequence[Any]) -> tuple[Any, ...]:
+    """Merges the first two, if it has one more."""
+    return (shape[0] * shape[1], *shape[2:]) if len(shape) == count + 1 else tuple(shape)
 
 
 def replace(attention: Attention, settings: _C.Options) -> None:
@@ -250,29 +263,50 @@ def scoring_of(attention: Attention, proxy: Any) -> tuple[Any, Scoring]:
     """Also gives the queries, times any factor that cannot join the scale."""
     query = to_be_saved(proxy(attention.scores.left), attention.scores.left, attention.scores.right)
     scale, cap, mask, filled = 1.0, 0.0, None, None
+    axes = example(attention.scores.left).dim()
     for step in attention.steps:
         operand: Any = step.operands[0] if step.operands else None
         if step.kind == "add":
-            term = unexpanded(proxy(operand)) if not example(operand).requires_grad else proxy(operand)
+            term = step_tensor(step, proxy, attention.scores.left)
             mask = (term if mask is None else mask + term).to(step.dtype)
         elif step.kind == "masked_fill":
-            hidden = unexpanded(proxy(operand))
+            hidden = step_tensor(step, proxy, attention.scores.left)
             elsewhere = query.new_zeros((), dtype=step.dtype) if mask is None else mask.to(step.dtype)
             mask = torch.where(hidden, step.operands[1], elsewhere)
             filled = hidden if filled is None else filled | hidden
         elif step.kind == "tanh":
             cap = 1.0
         elif not is_positive(operand):
-            query = query * proxy(operand) if step.kind == "mul" else query / proxy(operand)
+            by = (
+                step_tensor(step, proxy, attention.scores.left)
+                if getattr(example(operand), "ndim", 0)
+                else proxy(operand)
+            )
+            query = query * by if step.kind == "mul" else query / by
         else:
             factor = operand if step.kind == "mul" else 1 / operand
             scale, cap = (scale, cap * factor) if cap else (scale * factor, cap)
-    learned = [x.operands[0] for x in attention.steps if x.kind == "add" and example(x.operands[0]).requires_grad]
-    if len(learned) == 1 and filled is None:
-        summand = proxy(learned_summand(learned[0], attention.nodes[-1]))
+    learned = [x for x in attention.steps if x.kind == "add" and example(x.operands[0]).requires_grad]
+    if len(learned) == 1 and filled is None and len(learned[0].shape) == axes:
+        summand = proxy(learned_summand(learned[0].operands[0], attention.nodes[-1]))
     else:
         summand = mask if learned else None
     return query, Scoring(mask, filled, summand, scale, cap, attention.dropout, as_written=True)
+
+
+def step_tensor(step: Step, proxy: Any, query: Node) -> Any:
+    """Its first operand, as it broadcasts to the product."""
+    given, values = proxy(step.operands[0]), example(step.operands[0])
+    tensor = given if values.requires_grad else unexpanded(given)
+    axes = example(query).dim()
+    if len(step.shape) == axes or values.dim() < axes:
+        return tensor
+    tensor = tensor[(None,) * (axes + 1 - values.dim())]
+    if all(statically_known_true(size == 1) for size in values.shape[: 1 - axes]):
+        return tensor[0]
+    whole = proxy(query).size(0)
+    inner = whole // given.size(0) if statically_known_true(values.shape[-axes] == 1) else given.size(-axes)
+    return tensor.expand(whole // inner, inner, *[-1] * (axes - 1)).flatten(0, 1)
 
 
 def keys_and_values(attention: Attention, proxy: Any, *, shares_heads: bool) -> tuple[Any, Any]:

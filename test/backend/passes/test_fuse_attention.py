@@ -55,8 +55,14 @@ def in_windows(q, k, v, bias):
     return scores.view(6, 3, 6, 6).softmax(-1) @ v
 
 
+def scales_its_rows(q, k, v, bias):
+    return (bias[:3, :1, None] * (q @ k.mT) / (bias[:, :1].abs() + 1)).softmax(-1) @ v
+
+
 @every_front_end
-@pytest.mark.parametrize("program", [causal, updates_its_scores, by_einsum, with_merged_heads, in_windows])
+@pytest.mark.parametrize(
+    "program", [causal, updates_its_scores, by_einsum, with_merged_heads, in_windows, scales_its_rows]
+)
 def test_attention_is_fused(front_end, program, device):
     assert fuses(front_end, program, operands(device))
 

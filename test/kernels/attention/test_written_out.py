@@ -1,7 +1,10 @@
 """Attention that is written out with a mask or a cap, on a GPU and through the host run of the CUDA text."""
 
+import functools
+
 import pytest
 import torch
+import torch.nn.functional as F
 
 import cupola
 from conftest import needs_gpu
@@ -87,3 +90,55 @@ def test_the_result_is_stored_as_its_reader_wants_it(trains):
                 operand.requires_grad_(trains)
             assert cupola.explain(program, operands).steps[-2].kind == "attention"
             torch.testing.assert_close(compiled(program)(*operands), program(*operands), rtol=5e-2, atol=0.3)
+
+
+def cosines_in_windows(q, k, v, temperatures, bias, masks):
+    """As in SwinV2, whose bias comes from a small network that works in place."""
+    scores = F.normalize(q, dim=-1) @ F.normalize(k, dim=-1).transpose(-2, -1) * temperatures.exp()
+    scores = scores + F.relu(bias * 2, inplace=True)
+    scores = scores.view(-1, 3, *scores.shape[1:]) + masks.detach()[None, :, None]
+    return scores.view(-1, *scores.shape[2:]).softmax(-1) @ v
+
+
+def learned_by_image(q, k, v, temperatures, bias, masks):
+    scores = (q @ k.mT).reshape(2, 3, 2, 20, 20) / (2 + temperatures[:, None, None].square())
+    scores = (scores + bias[:, None, None]).masked_fill(masks[:, None] > 1, -1e4)
+    return scores.reshape(6, 2, 20, 20).softmax(-1) @ v
+
+
+def with_merged_heads(q, k, v, temperatures, bias, masks):
+    """As in BART."""
+    scores = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).transpose(1, 2)).view(6, 2, 20, 20) * temperatures
+    scores = scores + bias + masks.detach().repeat(2, 1, 1)[:, None]
+    return torch.bmm(scores.view(12, 20, 20).softmax(-1), v.flatten(0, 1))
+
+
+@pytest.mark.parametrize(
+    ("where", "dynamic"), [("cpu", False), ("cpu", True), (90, False), pytest.param("cuda", False, marks=needs_gpu)]
+)
+@pytest.mark.parametrize("program", [cosines_in_windows, learned_by_image, with_merged_heads])
+def test_scales_for_each_head_and_views_of_the_scores(program, where, dynamic):
+    with placed(where) as device:
+        others = (torch.randn(shape, device=device) for shape in [(2, 1, 1), (2, 20, 20), (3, 20, 20)])
+        *operands, masks = *Sizes(6, 2, 1, 20, 20, 16, torch.float32).operands(device), *others
+        eager = functools.partial(program, masks=masks)
+        ours = compiled(eager, dynamic=dynamic)
+        torch.testing.assert_close(ours(*operands), eager(*operands), rtol=1e-4, atol=1e-4)
+        gradient = torch.randn_like(eager(*operands))
+        torch.testing.assert_close(
+            training(ours, operands, gradient), training(eager, operands, gradient), rtol=1e-4, atol=1e-4
+        )
+        assert is_fused(eager, operands, False)
+        assert is_fused(eager, operands, True)
+
+
+def test_a_bias_that_is_updated_after_it_was_added_counts_as_it_was():
+    def program(q, k, v, steps):
+        bias = steps * 2
+        weights = (q @ k.mT + bias).softmax(-1)
+        bias[0].neg_()
+        return weights @ v + bias[:, :16]
+
+    operands = *Sizes(2, 2, 1, 20, 20, 16, torch.float32).operands("cpu"), torch.randn(20, 20)
+    gradient = torch.randn_like(operands[0])
+    torch.testing.assert_close(training(compiled(program), operands, gradient), training(program, operands, gradient))
