@@ -30,9 +30,27 @@ void Writer::otherwise() {
 
 void Writer::fail_if(std::string_view fails, Fault fault) {
   const int number = static_cast<int>(fault);
+  if (held_faults_) {
+    held_faults_->insert(fault);
+    return line("if ({}) held_fault = {};", fails, number);
+  }
   if (!defers_faults_) return line("if ({}) FAULT({}, \"{}\");", fails, number, message_of(fault));
   line("if ({}) note_fault({});", fails, number);
   noted_faults_.insert(fault);
+}
+
+void Writer::hold_faults() {
+  if (!has(kernel_, ScalarKind::Require)) return;
+  open("");
+  line("u32 held_fault = 0;");
+  held_faults_.emplace();
+}
+
+void Writer::release_faults() {
+  const std::optional<std::set<Fault>> held = std::exchange(held_faults_, {});
+  if (!held) return;
+  for (const Fault fault : *held) fail_if(fmt::format("held_fault == {}", static_cast<int>(fault)), fault);
+  close();
 }
 
 bool Writer::raise_noted_faults() {

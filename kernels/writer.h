@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -59,7 +60,11 @@ class Writer {
   // CUDA: raising a fault is a call, and in a kernel with any call the assembler makes each wgmma wait for the last.
   // After this a failed check only notes its fault and gives zero, and a further launch raises it.
   void defer_faults() { defers_faults_ = true; }
-  bool defers_faults() const { return defers_faults_; }
+  bool defers_faults() const { return defers_faults_ || held_faults_.has_value(); }
+  // CUDA: no load moves above a statement that raises or notes a fault. Between these two, a failed check only sets a
+  // register and gives zero, so the loads of an unrolled loop can all be under way at once.
+  void hold_faults();
+  void release_faults();
   // Prints the statement that raises the fault, or notes it, if `fails`.
   void fail_if(std::string_view fails, Fault fault);
   // Prints the body of that launch, if any fault can have been noted.
@@ -86,6 +91,7 @@ class Writer {
   std::vector<Parameter> parameters_;
   bool defers_faults_ = false;
   std::set<Fault> noted_faults_;
+  std::optional<std::set<Fault>> held_faults_;
 };
 
 class LoopWriter : public Writer {

@@ -155,9 +155,10 @@ class Describer {
                                       : is_half(kernel.dtype()) || s.halves_floats ? "mma.sync"
                                                                                    : "fma";
     return {"attention",
-            fmt::format("{}tiles of {} on {}, {} threads, {} stages{}{}", kernel.backward ? "backward, in " : "", tiles,
-                        products, s.threads(), s.stages, s.by_maps ? " by tensor maps" : "",
-                        also(s.splits, 2, "the keys in {} splits")),
+            fmt::format("{}tiles of {} on {}, {} threads, {} stages{}{}{}", kernel.backward ? "backward, in " : "",
+                        tiles, products, s.threads(), s.stages, s.by_maps ? " by tensor maps" : "",
+                        also(s.splits, 2, "the keys in {} splits"),
+                        also(s.sequences, 2, "{} sequences in turn with one bias")),
             reason_for_attention()};
   }
 

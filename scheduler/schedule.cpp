@@ -44,9 +44,7 @@ std::vector<Index> shaping_sizes(const MatmulKernel& kernel) {
   return sizes;
 }
 
-std::vector<Index> shaping_sizes(const AttentionKernel& kernel) {
-  return {kernel.is_by_keys() ? kernel.queries : kernel.keys};
-}
+std::vector<Index> shaping_sizes(const AttentionKernel& kernel) { return {kernel.streamed_lines()}; }
 
 // A symbol, a size that a view infers from symbols (such as a quantisation group's), or a stride's max(1, size).
 bool is_size(const Atom* atom) {

@@ -79,6 +79,9 @@ struct AttentionKernel : KernelBody {
   DType dtype() const { return scalars[query].dtype; }
   // Of one key head: each query of each member.
   Index rows() const { return queries * group; }
+  // The lines that a GPU's blocks share out, and those that go by each.
+  Index held_lines() const { return is_by_keys() ? keys : rows(); }
+  Index streamed_lines() const { return is_by_keys() ? queries : keys; }
   Index query_blocks() const { return ceil_div(queries, settings.block_queries); }
   Index key_blocks() const { return ceil_div(keys, settings.block_keys); }
   // Whether the Bool scalar is that literal.

@@ -1,6 +1,7 @@
 // The rules behind the schedules of attention kernels.
 #include <bit>
 
+#include "scheduler/cuda/batch_biases.h"
 #include "scheduler/cuda/operands.h"
 
 namespace cupola::cuda {
@@ -12,8 +13,6 @@ constexpr int kRowsInWarpGroup = 4 * kRowsInWarp;
 constexpr int kMostSplits = 64;
 // One block reads this much in less time than a second launch takes.
 constexpr int64_t kMostBytesUnsplit = 128 << 10;
-// What the driver keeps of a multiprocessor's shared memory for each block.
-constexpr int kReservedBytes = 1 << 10;
 
 constexpr int kNarrow = 64;
 constexpr int kFewestLines = 16;
@@ -87,7 +86,7 @@ TiledAttention for_halved_floats(const AttentionKernel& kernel) {
 }
 
 TiledAttention tiles_for(const AttentionKernel& kernel, const Target& target, Sizes sizes) {
-  const int64_t rows = (kernel.is_by_keys() ? kernel.keys : kernel.rows()).evaluate(sizes);
+  const int64_t rows = kernel.held_lines().evaluate(sizes);
   if (kernel.settings.is_batch_invariant) return for_many_rows(kernel, rows, target);
   if (rows <= kMostFewRows && !kernel.backward) return for_few_rows(kernel, rows);
   // For few queries the library adds in trees, which only fused multiply-adds come near.
@@ -110,7 +109,8 @@ int resident_blocks(const TiledAttention& schedule, const AttentionKernel& kerne
   const int beside_tiles = !is_half(kernel.dtype()) ? 96 : kernel.has_dropout() ? 64 : kernel.backward ? 40 : 32;
   const int scores = schedule.streamed / schedule.key_warps / (kernel.needs_score_gradients() ? 1 : 2);
   const int registers = sums_of(kernel) + scores + beside_tiles;
-  const int by_memory = (target.shared_bytes() + kReservedBytes) / (schedule.shared_bytes(kernel) + kReservedBytes);
+  constexpr int kReserved = TiledAttention::kReservedBytes;
+  const int by_memory = (target.shared_bytes() + kReserved) / (schedule.shared_bytes(kernel) + kReserved);
   return std::clamp(std::min(by_memory, kRegistersInMultiprocessor / schedule.threads() / registers), 1,
                     schedule.by_warp_groups || schedule.halves_floats ? 4 : 2);
 }
@@ -143,12 +143,19 @@ int TiledAttention::barriers_at(const AttentionKernel& kernel) const {
   return std::max(held_bytes(kernel) + stages * (stage_bytes(kernel) + statistics), partials);
 }
 
+int TiledAttention::kept_tile_bytes(const AttentionKernel& kernel) const {
+  int bytes = 0;
+  for (const ScalarId id : kept) bytes += rows * streamed * size_of(kernel.scalars[id].dtype);
+  return bytes;
+}
+
 std::vector<AttentionSchedule> schedules_for(const AttentionKernel& kernel, const Target& target,
                                              const Situation& situation) {
   TiledAttention schedule = tiles_for(kernel, target, situation.sizes);
   fit_shared_memory(schedule, kernel, target);
   schedule.resident_blocks = resident_blocks(schedule, kernel, target);
   schedule.splits = splits_for(schedule, kernel, target, situation.sizes);
+  keep_batch_biases(schedule, kernel, target, situation.sizes);
   for (size_t which = 0; const ScalarId operand : {kernel.query, kernel.key, kernel.value})
     schedule.copies[which++] = lies_in_aligned_pieces(kernel, operand, situation);
   if (kernel.backward) schedule.copies[3] = lies_in_aligned_pieces(kernel, kernel.backward->output_gradient, situation);

@@ -258,6 +258,8 @@ struct TiledAttention {
   static constexpr int kRowsInWarp = 16;
   static constexpr int kLineBytes = 128;  // Shared memory holds this much of each line together, as a panel.
   static constexpr int kPanel = 64;       // The same in 16-bit elements.
+  // What the driver keeps of a multiprocessor's shared memory for each block.
+  static constexpr int kReservedBytes = 1 << 10;
 
   int rows = kRowsInWarp;  // The lines that a block holds: rows of queries, or keys in the pass by keys.
   int streamed = 1;        // The lines of a tile that goes by them.
@@ -269,7 +271,10 @@ struct TiledAttention {
   bool halves_floats = false;  // The tensor cores multiply F32, as two halves in TF32.
   // Whether queries, keys, values and the output's gradient lie in aligned pieces, which need no thread.
   std::array<bool, 4> copies = {};
-  bool by_maps = false;  // Tensor maps load the tiles that go by.
+  bool by_maps = false;        // Tensor maps load the tiles that go by.
+  int sequences = 1;           // A block takes the same rows of so many in turn.
+  std::vector<ScalarId> kept;  // Scalars of the slots that it keeps in shared memory, from one sequence to the next,
+  int kept_tiles = 0;          // for so many tiles.
 
   int threads() const { return rows / kRowsInWarp * key_warps * kWarp; }
   static int tile_bytes(const AttentionKernel& kernel, int lines, int width) {
@@ -282,7 +287,11 @@ struct TiledAttention {
   // Of the pass by keys: the F32 numbers that each stage has for each query, after all the tiles.
   static constexpr int kStatistics = 3;
   int barriers_at(const AttentionKernel& kernel) const;
-  int shared_bytes(const AttentionKernel& kernel) const { return barriers_at(kernel) + stages * kAlignment; }
+  int kept_at(const AttentionKernel& kernel) const { return barriers_at(kernel) + stages * kAlignment; }
+  int kept_tile_bytes(const AttentionKernel& kernel) const;
+  int shared_bytes(const AttentionKernel& kernel) const {
+    return kept_at(kernel) + kept_tiles * kept_tile_bytes(kernel);
+  }
   bool operator==(const TiledAttention&) const = default;
 };
 

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "backend/lowering/attention/shared_bias.h"
+#include "backend/lowering/attention/distance_bias.h"
 #include "backend/lowering/formulas.h"
 
 namespace cupola::lowering {
@@ -45,8 +45,12 @@ BlockTable causal_table(const Site& s, const Shape& sizes, int block_queries) {
   return {distance > -block_queries, distance < kBlockKeys - 1, block_queries, kBlockKeys};
 }
 
+Value scaled_products(const AttentionBuilder& attention, const DotProduct& call) {
+  return call.known_scale == 1 ? attention.products() : attention.products() * call.scale;
+}
+
 Value tanh_of(const AttentionBuilder& attention, const DotProduct& call) {
-  return apply(Op::Tanh, attention.products() * call.scale);
+  return apply(Op::Tanh, scaled_products(attention, call));
 }
 
 // Where a mask is a bias, no block is known to have nothing filled.
@@ -56,7 +60,7 @@ Value unless_filled(Value x, const DotProduct& call, bool is_masked) {
 
 // Takes a step at a time, as eager does: a large mask then swallows a score in the same way.
 Slots stepwise(const AttentionBuilder& attention, const DotProduct& call) {
-  const Value unmasked = call.cap != 0 ? tanh_of(attention, call) * call.cap : attention.products() * call.scale;
+  const Value unmasked = call.cap != 0 ? tanh_of(attention, call) * call.cap : scaled_products(attention, call);
   const auto with = [&](Value added, bool is_masked) {
     return widen((unless_filled(unmasked, call, is_masked) + added).to(call.rounding.value_or(DType::F32)));
   };
@@ -81,7 +85,7 @@ DotProduct dot_product_of(const Site& s, const AttentionBuilder& attention, int 
   DotProduct call{.known_scale = s.has(scale) ? s.known(scale) : 1 / std::sqrt(attention.heads().width)};
   call.scale = call.known_scale ? s.literal(*call.known_scale, DType::F32) : s.as(scale, DType::F32);
   if (mask < 0 || !s.has(mask)) return call;
-  call.term = with_shared_bias_stored(s, term_of(s, mask, attention.sizes()), attention.heads().width);
+  call.term = with_distance_tables(s, term_of(s, mask, attention.sizes()));
   call.parts = parts_of_mask(call.term);
   return call;
 }

@@ -16,7 +16,7 @@ class Printer {
 
   Printed print() && {
     std::string early = out_.take_lines();
-    fill_ring(tiles_);
+    start_sequence(tiles_);
     if (!kernel_.is_by_keys()) load_own_statistics();
     std::vector<WeightedSum> sums;
     if (!backward_.own_stores.empty()) {
@@ -40,6 +40,7 @@ class Printer {
 
     out_.line("wait_for_copies<0>();");
     store_rows();
+    finish_sequence(tiles_);
     const TiledAttention& schedule = tiles_.schedule;
     return {.functions = {{.lines = out_.take_lines(),
                            .blocks = tiles_.blocks(),

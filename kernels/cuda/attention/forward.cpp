@@ -30,7 +30,7 @@ class Printer {
  private:
   Function sweep() {
     std::string early = out_.take_lines();
-    fill_ring(tiles_);
+    start_sequence(tiles_);
     out_.line("Softmax<{}, {}> softmax;", tiles_.is_scaled(), sums_in_thread(tiles_, kernel_.value_width));
     take_tiles();
     out_.line("wait_for_copies<0>();");
@@ -40,6 +40,7 @@ class Printer {
               out_.text((tiles_.key_warp * schedule_.rows + tiles_.row_warp * TiledAttention::kRowsInWarp) * partial_));
     out_.line("sync_block();");
     merge_warps();
+    finish_sequence(tiles_);
     return {.lines = out_.take_lines(),
             .blocks = tiles_.blocks(),
             .threads = schedule_.threads(),

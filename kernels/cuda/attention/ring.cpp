@@ -86,8 +86,15 @@ AttentionTiles place_block(Writer& out, const AttentionKernel& kernel, const Til
   AttentionTiles tiles{out, kernel, schedule};
   const Index row_tiles = ceil_div(tiles.rows(), schedule.rows);
   const std::vector<Index> at = unflatten(out.define("block", tiles.blocks(), "block_index()"),
-                                          {tiles.heads(), row_tiles, schedule.splits}, {0, 1, 2});
-  tiles.head = place_head(tiles, at[0]);
+                                          {tiles.bundles(), row_tiles, schedule.splits}, {0, 1, 2});
+  if (schedule.kept.empty()) {
+    tiles.head = place_head(tiles, at[0]);
+  } else {
+    out.define("key_head", kernel.key_heads, out.text(at[0] % kernel.key_heads));
+    // As a parameter, it lets batches of different sizes share their text.
+    out.line("const idx sequences = {};", out.number(schedule.sequences));
+    out.line("const idx first_batch = sequences * ({});", out.text(at[0] / kernel.key_heads));
+  }
   // Under a causal mask the last queries and the first keys have the most work, so they start first.
   const Index row_tile = kernel.is_by_keys() ? at[1] : row_tiles - 1 - at[1];
   tiles.first_row = out.define("row_tile", row_tiles, out.text(row_tile)) * schedule.rows;
@@ -101,9 +108,16 @@ AttentionTiles place_block(Writer& out, const AttentionKernel& kernel, const Til
   return tiles;
 }
 
-void fill_ring(const AttentionTiles& tiles) {
+void start_sequence(const AttentionTiles& tiles) {
   Writer& out = tiles.out;
   const TiledAttention& schedule = tiles.schedule;
+  if (schedule.by_maps) out.line("u32 parities = 0;");
+  if (!schedule.kept.empty()) {
+    out.line("KeptTiles<{}> kept_tiles;", schedule.kept_tiles);
+    out.line("UNROLL(1)");
+    out.open("for (idx batch = first_batch; batch < least(first_batch + sequences, {}); ++batch)",
+             out.text(tiles.kernel.batches));
+  }
   load_rows(tiles);
   define_look(tiles);
   out.line("const auto stage_at = [](int stage) {{ return block_memory() + {} + stage * {}; }};",
@@ -119,21 +133,27 @@ void fill_ring(const AttentionTiles& tiles) {
   if (schedule.by_maps) out.line("commit_copies();");
 }
 
+void finish_sequence(const AttentionTiles& tiles) {
+  if (tiles.schedule.kept.empty()) return;
+  // The next one's loads overwrite what threads have written and read.
+  if (tiles.schedule.by_maps) tiles.out.line("show_to_tensor_cores();");
+  tiles.out.line("sync_block();");
+  tiles.out.close();
+}
+
 Index open_tile_loop(const AttentionTiles& tiles) {
   Writer& out = tiles.out;
   const int stages = tiles.schedule.stages;
-  if (tiles.schedule.by_maps) {
-    wait_for_block(tiles, 0);
-    out.line("u32 parity = 0;");
-  }
+  if (tiles.schedule.by_maps) wait_for_block(tiles, 0);
   out.line("UNROLL(1)");
   out.open("for (int stage = 0; queue.entries[0] >= 0; stage = stage == {} ? 0 : stage + 1)", stages - 1);
   Index first = tiles.first_line_of(out.define("tile", tiles.tiles(), tile_of(tiles, "queue.entries[0]")));
   out.line("const bool is_mixed = queue.entries[0] & 1;");
   out.line("const idx next = queue.advance(look);");
+  keep_biases(tiles, first);
   if (tiles.schedule.by_maps) {
-    out.line("barrier_wait(stages.full + stage, parity);");
-    out.line("parity ^= stage == {};", stages - 1);
+    out.line("barrier_wait(stages.full + stage, parities >> stage & 1);");
+    out.line("parities ^= 1 << stage;");
   } else {
     wait_for_block(tiles, stages - 2);
   }

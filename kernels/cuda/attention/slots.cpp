@@ -59,6 +59,7 @@ void sweep_scores(const AttentionTiles& tiles, const Index& first_line, const Sw
   const int steps = tiles.lines_in_warp() / 8;
   const bool may_be_ragged = sweep.is_mixed && tiles.has_ragged_tile();
   const int lanes = sweep.pairs && !(may_be_ragged && tiles.length().known_multiple() % 2 != 0) ? 2 : 1;
+  out.hold_faults();
   out.line("UNROLL({})", 4 * steps / lanes);
   out.open("for (int own = 0; own < {}; own += {})", 4 * steps, lanes);
   const Index in_tile = tiles.key_warp * tiles.lines_in_warp() + out.variable("pair", 4) * 2 +
@@ -71,6 +72,7 @@ void sweep_scores(const AttentionTiles& tiles, const Index& first_line, const Sw
   out.line("Vec<f32, {}> product;", lanes);
   out.line("LANES({}) set(product, lane, scores[own + lane]);", lanes);
   body.bind(tiles.kernel.product, {"product", lanes});
+  bind_kept_biases(tiles, body);
   std::string score = fmt::format("get({}, lane)", body.vector(sweep.slot));
   if (may_be_ragged) {
     const std::string place = out.text(line);
@@ -78,6 +80,7 @@ void sweep_scores(const AttentionTiles& tiles, const Index& first_line, const Sw
   }
   print({body, in_tile, score, sweep.is_mixed});
   out.close();
+  out.release_faults();
 }
 
 }  // namespace

@@ -45,6 +45,21 @@ struct MappedStages {
   }
 };
 
+//: KeptTiles
+// Which tiles' biases a thread has in shared memory. The tiles that have no slot of their own share the last.
+template <int SLOTS>
+struct KeptTiles {
+  u32 filled = 0;
+
+  INLINE int slot_of(idx tile) const { return least(tile, SLOTS - 1); }
+  // Whether the slot must be filled, which the caller then does.
+  INLINE bool lacks(idx tile) {
+    const u32 slot = 1U << slot_of(tile), before = filled;
+    filled = tile < SLOTS ? filled | slot : filled & ~slot;
+    return (before & filled & slot) == 0;
+  }
+};
+
 //: each_piece
 // Shares out the PIECES of 16 bytes in each of LINES lines. Tensor cores read two at a time, so there may be one more.
 template <int LINES, int PIECES, int THREADS, class Fill>

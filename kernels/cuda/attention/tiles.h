@@ -13,19 +13,21 @@ struct AttentionTiles {
   Writer& out;
   const AttentionKernel& kernel;
   const TiledAttention& schedule;
-  Index head;  // Counted through all batches.
+  Index head;  // Counted through all batches. A block that keeps biases has none.
   Index first_row;
   Index split;
   Index row_warp;
   Index key_warp;
 
   Index heads() const { return kernel.batches * kernel.key_heads; }
-  Index rows() const { return out.with_multiples(kernel.is_by_keys() ? kernel.keys : kernel.rows()); }
+  Index rows() const { return out.with_multiples(kernel.held_lines()); }
   // Of the lines that go by. In the pass by keys, the members of a group take turns with a tile each.
-  Index length() const { return out.with_multiples(kernel.is_by_keys() ? kernel.queries : kernel.keys); }
+  Index length() const { return out.with_multiples(kernel.streamed_lines()); }
   int turns() const { return kernel.is_by_keys() ? kernel.group : 1; }
   Index tiles() const { return ceil_div(length(), schedule.streamed) * turns(); }
-  Index blocks() const { return heads() * ceil_div(rows(), schedule.rows) * schedule.splits; }
+  // A bundle is one key head of as many sequences as a block takes.
+  Index bundles() const { return ceil_div(kernel.batches, schedule.sequences) * kernel.key_heads; }
+  Index blocks() const { return bundles() * ceil_div(rows(), schedule.rows) * schedule.splits; }
   bool has_ragged_rows() const { return rows().known_multiple() % schedule.rows != 0; }
   bool has_ragged_tile() const { return length().known_multiple() % schedule.streamed != 0; }
   bool is_scaled() const { return kernel.settings.scale.has_value(); }
@@ -55,8 +57,9 @@ struct AttentionTiles {
 Index place_head(const AttentionTiles& tiles, const Index& number);
 // Declares the block's and the thread's place, and sets up the barriers. It reads nothing.
 AttentionTiles place_block(Writer& out, const AttentionKernel& kernel, const TiledAttention& schedule);
-// Starts to load the rows and the first tiles.
-void fill_ring(const AttentionTiles& tiles);
+// Opens the loop over the block's sequences, if it may have several, and starts to load the rows and the first tiles.
+void start_sequence(const AttentionTiles& tiles);
+void finish_sequence(const AttentionTiles& tiles);
 // Opens the loop over the tiles that are needed, and gives the first line of each. Its lines are at `streamed`.
 Index open_tile_loop(const AttentionTiles& tiles);
 // Declares the rows' products with the tile's lines, and meanwhile starts to load a later tile: `scores`, and if it is
@@ -83,6 +86,12 @@ void define_tile_loads(const AttentionTiles& tiles);
 std::vector<TensorMapSource> tensor_maps_of(const AttentionTiles& tiles);
 // Of the pass by keys: C++ for where a stage has its queries' peaks, log totals and deltas, one kind after another.
 std::string statistics_at(const AttentionTiles& tiles, std::string_view stage);
+
+// In kept_biases.cpp.
+// Computes the schedule's kept scalars for the tile, unless an earlier sequence has left them.
+void keep_biases(const AttentionTiles& tiles, const Index& first_line);
+// For a body in a loop over the thread's scores.
+void bind_kept_biases(const AttentionTiles& tiles, Body& body);
 
 // In slots.cpp.
 // Declares look(turn), as TileQueue takes it.

@@ -44,8 +44,14 @@ def recompute_masks(graph: Graph) -> None:
         scores = hint_of(example(arguments[0]).shape[2] * example(arguments[1]).shape[2])
         for mask in filter(None, arguments[whole_attention.MASKS]):
             work, sources = _making_of(mask, scores)
-            if sum(bytes_of(x) for x in sources if _elements_of(x) >= scores) <= bytes_of(mask):
+            kept_for_it = (x for x in sources if _elements_of(x) >= scores and not _is_given_index(x))
+            if sum(map(bytes_of, kept_for_it)) <= bytes_of(mask):
                 _recompute(graph, work)
+
+
+def _is_given_index(node: Node) -> bool:
+    """Such as Swin's, which is a buffer, and so in memory whether it is saved or not."""
+    return node.op in ("placeholder", "get_attr") and not example(node).is_floating_point()
 
 
 def _making_of(result: Node, fewest_elements: int = 0) -> tuple[set[Node], set[Node]]:

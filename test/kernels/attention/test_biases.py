@@ -12,27 +12,6 @@ from python.helpers import compiled
 GPU = pytest.param("cuda", marks=needs_gpu)
 MANY = Sizes(2, 1, 2, 75, 139, 32)
 
-
-@pytest.mark.parametrize("where", [90, GPU])
-@pytest.mark.parametrize(("batch", "width", "stored"), [(3, 32, 0), (4, 32, 1), (4, 16, 0)])
-def test_a_batch_looks_a_bias_up_once_if_it_is_no_larger_than_the_queries(batch, width, stored, where):
-    def mask_of(table, lengths):
-        places = torch.arange(72, device=table.device)
-        bias = table[(places[:, None] * 3 + places) % 16].permute(2, 0, 1)
-        return bias + torch.where(places < lengths[:, None, None, None], 0, -torch.inf).to(bias.dtype)
-
-    def program(q, k, v, table, lengths):
-        mask = mask_of(table, lengths)
-        return attend(q, k, v, mask), attend(k, q, v, mask)
-
-    with placed(where) as device:
-        q, k, v = Sizes(batch, 3, 1, 72, 72, width).operands(device)
-        more = torch.randn(16, 3, device=device).to(q.dtype), torch.tensor([72, 5, 64, 70][:batch], device=device)
-        assert_near(compiled(program)(q, k, v, *more)[0], exact(q, k, v, mask_of(*more)))
-        written = [tensor for kernel in cupola.explain(program, (q, k, v, *more)).kernels for tensor in kernel.writes]
-    assert [tensor for tensor in written if "72, 72" in tensor] == ["bf16[1, 3, 72, 72]"] * stored
-
-
 BIASES = {
     "looked_up": lambda q, k, table: table[distances(q, k).clamp(-8, 7) + 8].permute(2, 0, 1),
     "shifted": lambda q, k, table: table[(5 - distances(q, k)).abs() % 16, :1].permute(2, 0, 1),
@@ -138,19 +117,3 @@ def test_a_bias_that_adds_up_over_layers_does_not_keep_every_layers_scores():
 
     report = cupola.explain(program, Sizes(1, 2, 1, 139, 139, 32).operands("cpu"), target="sm_90")
     assert max(sum("139, 139" in tensor for tensor in kernel.reads) for kernel in report.kernels) <= 3
-
-
-def test_a_batchs_bias_is_no_longer_stored_once_it_outgrows_the_queries():
-    def program(q, k, v, table):
-        return attend(q, k, v, table[(places(q)[:, None] * 3 + places(k)) % 16].permute(2, 0, 1)[None])
-
-    def launches(length):
-        operands = *Sizes(4, 2, 1, length, length, 32).operands("cpu"), torch.randn(16, 2).bfloat16()
-        run(*operands)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            run(*operands)
-        return sum(event.name.startswith("fused") for event in profile.events())
-
-    with placed(90):
-        run = compiled(program, dynamic=True)
-        assert [launches(72), launches(136)] == [2, 1]

@@ -31,3 +31,14 @@ def test_a_padded_batch_stores_no_mask(name):
     assert [kernel.kind for kernel in report.kernels].count("attention") == 1
     assert set(report.library_calls) <= {"aten::mm", "aten::addmm"}
     assert [tensor for kernel in report.kernels for tensor in kernel.writes if f"{LENGTH}, {LENGTH}" in tensor] == []
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("family", [hf.SwinModel, hf.Swinv2Model])
+def test_shifted_windows_store_no_scores_and_no_bias(family, trains):
+    model = family(family.config_class(image_size=56, depths=[2], num_heads=[3])).bfloat16().eval()
+    images = torch.randn(2, 3, 56, 56).bfloat16()
+    with torch.set_grad_enabled(trains):
+        report = cupola.explain(lambda x: model(x).last_hidden_state, (images,), target="sm_90", backward=trains)
+    assert [kernel.kind for kernel in report.kernels].count("attention") == (6 if trains else 2)
+    assert [tensor for kernel in report.kernels for tensor in kernel.writes if "49, 49" in tensor] == []
