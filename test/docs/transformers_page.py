@@ -48,9 +48,11 @@ def training(names, built):
     batch = trainer.data_collator([copy.copy(each) for each in trainer.train_dataset]).to(names["device"])
     with torch.no_grad():
         first = fresh(names)(**batch).loss.item()
+        # Three small steps gain less than bfloat16 rounds away.
+        before, after = (x.float()(**batch).loss.item() for x in (fresh(names), copy.deepcopy(trainer.model)))
     assert losses[0] == pytest.approx(first, rel=1e-3 if names["dtype"] == torch.float32 else 3e-2)
     assert math.isfinite(losses[-1])
-    assert losses[-1] < losses[0]
+    assert after < before
 
 
 def export(names, _built):
