@@ -47,13 +47,14 @@ struct Scores {
   Tensor slopes;  // With respect to the products.
 };
 
-Scores scores_of(const Tensor& query, const Tensor& key, Maybe mask, Maybe filled, std::optional<double> given_scale,
-                 double cap, bool is_causal, bool as_written) {
+Scores scores_of(const Tensor& query, const Tensor& key, Maybe mask, Maybe filled, Maybe gains,
+                 std::optional<double> given_scale, double cap, bool is_causal, bool as_written) {
   const double scale = given_scale.value_or(1 / std::sqrt(query.size(3)));
-  Tensor scores = wide(query).matmul(for_each_head(key, query).mT()).mul(scale);
-  Tensor slopes = scores.new_full({}, scale);
+  Tensor scores = wide(query).matmul(for_each_head(key, query).mT());
+  Tensor slopes = gains ? gains->mul(scale) : scores.new_full({}, scale);
+  scores = scores.mul(slopes);
   if (cap != 0) {
-    slopes = scores.tanh().square().neg().add(1).mul(scale * cap);
+    slopes = scores.tanh().square().neg().add(1).mul(slopes.mul(cap));
     scores = scores.tanh().mul(cap);
   }
   if (filled) {
@@ -73,10 +74,10 @@ Tensor exponentials(const Tensor& scores, const Tensor& peak, bool as_written) {
 }
 
 std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& query, const Tensor& key, const Tensor& value, Maybe mask,
-                                           Maybe filled, Maybe /*learned*/, Maybe seed, std::optional<double> scale,
-                                           double cap, double dropout, bool is_causal, bool as_written,
-                                           at::IntArrayRef order) {
-  const Tensor scores = scores_of(query, key, mask, filled, scale, cap, is_causal, as_written).values;
+                                           Maybe filled, Maybe /*learned*/, Maybe seed, Maybe gains,
+                                           std::optional<double> scale, double cap, double dropout, bool is_causal,
+                                           bool as_written, at::IntArrayRef order) {
+  const Tensor scores = scores_of(query, key, mask, filled, gains, scale, cap, is_causal, as_written).values;
   const Tensor peak = scores.amax(3);
   const Tensor weights = exponentials(scores, peak, as_written);
   const Tensor total = weights.sum(3);
@@ -88,12 +89,12 @@ std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& query, const Tensor& ke
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& query, const Tensor& key, const Tensor& value,
-                                                    Maybe mask, Maybe filled, Maybe learned, Maybe seed,
+                                                    Maybe mask, Maybe filled, Maybe learned, Maybe seed, Maybe gains,
                                                     std::optional<double> scale, double cap, double dropout,
                                                     bool is_causal, bool as_written, const Tensor& gradient,
                                                     const Tensor& output, const Tensor& /*peak*/,
                                                     const Tensor& /*log_total*/) {
-  const auto [scores, slopes] = scores_of(query, key, mask, filled, scale, cap, is_causal, as_written);
+  const auto [scores, slopes] = scores_of(query, key, mask, filled, gains, scale, cap, is_causal, as_written);
   Tensor weights = exponentials(scores, scores.amax(3), as_written);
   weights = weights.div(weights.sum(3, true).clamp_min(1));
   const Tensor kept = dropout_of(scores, seed, dropout);
@@ -112,7 +113,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& query, const T
 TORCH_LIBRARY_FRAGMENT(cupola, library) {
   const std::string shared =
       "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? filled, Tensor? learned, Tensor? seed, "
-      "float? scale, float cap, float dropout, bool is_causal, bool as_written";
+      "Tensor? gains, float? scale, float cap, float dropout, bool is_causal, bool as_written";
   library.def(("attention(" + shared + ", int[] order) -> (Tensor, Tensor, Tensor)").c_str());
   library.def(("attention_backward(" + shared +
                ", Tensor gradient, Tensor output, Tensor peak, Tensor log_total) -> (Tensor, Tensor, Tensor, Tensor)")

@@ -7,11 +7,12 @@
 // Cupola's. attention.cpp has their schemas, and their definition in ATen's terms, which runs if no kernel takes a
 // call.
 //
-//   score = (filled ? 0 : cap * tanh(scale * product)) + mask
+//   score = (filled ? 0 : cap * tanh(scale * gain * product)) + mask
 //
 // A cap of zero means neither cap nor tanh, and a Bool mask hides where it is false. `learned` is a summand of the mask
 // that is never read, but gets the mask's gradient. With `as_written`, a score is rounded to the mask's dtype, and a
 // row of minus infinities gives NaN. The output's axes lie in `order`, and each row's peak and log total follow it.
+// `gains` has an F32 number for each row, and gets no gradient. It takes a factor that could overflow F16 queries.
 namespace cupola::whole_attention {
 
 // Positions among the arguments, after the query, the key and the value.
@@ -19,16 +20,17 @@ constexpr int kMask = 3;
 constexpr int kFilled = 4;
 constexpr int kLearned = 5;
 constexpr int kSeed = 6;  // Two random F32 numbers, if there is dropout.
-constexpr int kScale = 7;
-constexpr int kCap = 8;
-constexpr int kDropout = 9;
-constexpr int kIsCausal = 10;
-constexpr int kAsWritten = 11;
+constexpr int kGains = 7;
+constexpr int kScale = 8;
+constexpr int kCap = 9;
+constexpr int kDropout = 10;
+constexpr int kIsCausal = 11;
+constexpr int kAsWritten = 12;
 // The backward operator has these in place of `order`.
-constexpr int kGradient = 12;
-constexpr int kOutput = 13;
-constexpr int kPeak = 14;
-constexpr int kLogTotal = 15;
+constexpr int kGradient = 13;
+constexpr int kOutput = 14;
+constexpr int kPeak = 15;
+constexpr int kLogTotal = 16;
 
 // Dropout hashes a score's row and key, which each pass can do in its own order, for a tenth of Philox's work.
 constexpr std::array<int32_t, 4> kOddFactors = {-0x61c8864f, 0x2c1b3c6d, 0x7feb352d, -0x7b935975};

@@ -50,7 +50,10 @@ bool library_fuses(const WrittenOutAttention& attention, Sizes hints) {
   const DType dtype = attention.result.dtype();
   const Index& width = attention.query.sizes[3];
   const Index& value_width = attention.value.sizes[3];
-  if (!is_only_scaled(attention)) return false;
+  const bool needs_gains = dtype == DType::F16 && !std::ranges::all_of(attention.steps, [](const ScoreStep& step) {
+                             return step.scales() && factor_of(step);
+                           });
+  if (!is_only_scaled(attention) || needs_gains) return false;
   if (attention.result.place().is_cpu()) return attention.dropout == 0 && width == value_width;
   const auto is_aligned = [&](const Index& size) { return size.evaluate(hints) * size_of(dtype) % kAlignment == 0; };
   const bool is_padded_by_torch = is_half(dtype) && width == value_width;
@@ -77,6 +80,7 @@ class Fusion {
   Fusion(Rewriter& r, const WrittenOutAttention& attention)
       : r_(r), attention_(attention), dtype_(attention.result.dtype()), query_(r.view(attention.query)) {
     for (const ScoreStep& step : attention.steps) step.masks() ? add_to_mask(step) : add_to_scale(step);
+    if (factor_) scale_queries(*factor_);
   }
 
   Tensor by_library(const PassContext& context) {
@@ -104,6 +108,7 @@ class Fusion {
                     given(filled_),
                     {},
                     given(seed),
+                    given(gains_),
                     {scale_},
                     {cap_},
                     {attention_.dropout},
@@ -117,15 +122,22 @@ class Fusion {
   void add_to_scale(const ScoreStep& step) {
     if (step.kind == Kind::Tanh) {
       cap_ = 1;
-    } else if (step.kind == Kind::ScaleRows) {
-      const DType dtype = r_.result(*step.call)->dtype();
-      const Tensor factors = r_.cast(with_four_axes(step), dtype);
-      query_ = r_.cast(r_.pointwise(step.call->call.op, {r_.cast(query_, dtype), factors}, dtype), dtype_);
-    } else if (const std::optional<double> factor = factor_of(step)) {
-      (cap_ != 0 ? cap_ : scale_) *= *factor;
+    } else if (const std::optional<double> known = factor_of(step)) {
+      (cap_ != 0 ? cap_ : scale_) *= *known;
     } else {
-      query_ = r_.pointwise(step.call->call.op, {query_, step.call->call.arguments.at(step.operand)}, dtype_);
+      const std::optional<Tensor> x =
+          step.kind == Kind::ScaleRows ? with_four_axes(step) : r_.argument(*step.call, step.operand);
+      const Argument by = x ? Argument(r_.cast(*x, wide_)) : step.call->call.arguments.at(step.operand);
+      factor_ = r_.pointwise(step.call->call.op, {factor_ ? *factor_ : scalar(1, wide_), by}, wide_);
     }
+  }
+
+  void scale_queries(Tensor factor) {
+    if (dtype_ == DType::F16) {
+      gains_ = r_.pointwise("aten::clamp_min", {r_.pointwise("aten::abs", {factor}, wide_), {1.0}}, wide_);
+      factor = r_.pointwise("aten::div.Tensor", {factor, *gains_}, wide_);
+    }
+    query_ = r_.cast(r_.pointwise("aten::mul.Tensor", {r_.cast(query_, wide_), factor}, wide_), dtype_);
   }
 
   // The mask has the dtype in which eager adds it.
@@ -163,9 +175,12 @@ class Fusion {
   Rewriter& r_;
   const WrittenOutAttention& attention_;
   DType dtype_;
+  DType wide_ = dtype_ == DType::F64 ? DType::F64 : DType::F32;
   Tensor query_;
   double scale_ = 1;
   double cap_ = 0;
+  std::optional<Tensor> factor_;  // What cannot join the scale.
+  std::optional<Tensor> gains_;
   std::optional<Tensor> mask_;
   std::optional<Tensor> filled_;
 };

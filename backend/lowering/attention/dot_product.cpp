@@ -45,8 +45,11 @@ BlockTable causal_table(const Site& s, const Shape& sizes, int block_queries) {
   return {distance > -block_queries, distance < kBlockKeys - 1, block_queries, kBlockKeys};
 }
 
+Value with_gains(Value x, const DotProduct& call) { return call.gains ? x * call.gains : x; }
+
 Value scaled_products(const AttentionBuilder& attention, const DotProduct& call) {
-  return call.known_scale == 1 ? attention.products() : attention.products() * call.scale;
+  const Value products = with_gains(attention.products(), call);
+  return call.known_scale == 1 ? products : products * call.scale;
 }
 
 Value tanh_of(const AttentionBuilder& attention, const DotProduct& call) {
@@ -70,7 +73,7 @@ Slots stepwise(const AttentionBuilder& attention, const DotProduct& call) {
 
 Slots in_one_step(const AttentionBuilder& attention, const DotProduct& call) {
   const bool folds = call.parts.is_moderate && attention.folds(call.known_scale);
-  const Value products = attention.products();
+  const Value products = with_gains(attention.products(), call);
   const auto with = [&](Value added) {
     if (!added) return folds ? products : products * call.scale;
     return folds ? fma(added, added.like(1 / *call.known_scale), products) : fma(products, call.scale, added);
@@ -105,7 +108,7 @@ Slots slots_of(const Site& s, const AttentionBuilder& attention, const DotProduc
 }
 
 Value set_slopes(Pullback& pullback, const AttentionBuilder& attention, const DotProduct& call) {
-  Value slope = attention.score_gradients();
+  Value slope = with_gains(attention.score_gradients(), call);
   if (call.cap != 0) {
     const Value tanh = tanh_of(attention, call);
     slope = slope * fma(-tanh, tanh, tanh.like(1));

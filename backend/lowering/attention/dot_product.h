@@ -8,6 +8,7 @@ namespace cupola::lowering {
 struct DotProduct {
   std::optional<double> known_scale;
   Value scale;
+  Value gains;     // A further scale for each row. It may be missing.
   double cap = 0;  // Unless it is zero, a scaled product becomes this times its tanh.
   Value term;      // The mask, as F32 that is added. It may be missing, as may the next.
   Value filled;    // Where the term stands alone.

@@ -31,6 +31,10 @@ DotProduct call_of(const Site& s, const AttentionBuilder& attention) {
   DotProduct call = dot_product_of(s, attention, whole::kScale, whole::kMask);
   call.cap = s.real(whole::kCap);
   call.is_causal = s.flag(whole::kIsCausal);
+  if (s.has(whole::kGains)) {
+    s.require_broadcast(s.traced(whole::kGains).sizes, attention.sizes());
+    call.gains = expand(s.as(whole::kGains, DType::F32), attention.sizes());
+  }
   if (!call.term || !s.flag(whole::kAsWritten)) return call;
   call.rounding = s.traced(whole::kMask).dtype;
   decline_if(!is_float(*call.rounding));

@@ -29,8 +29,8 @@ def name_of(node: Node) -> str:
 def step_of(node: Any) -> str | None:
     if not isinstance(node, Node) or not node.args or not isinstance(example(node.args[0]), torch.Tensor):
         return None
-    is_torchs = node.op == "call_method" or getattr(node.target, "__module__", None) == "torch"
-    return name_of(node) if is_torchs or node.target is operator.getitem else None
+    is_step = node.op == "call_method" or getattr(node.target, "__module__", None) == "torch"
+    return name_of(node) if is_step or node.target is operator.getitem else None
 
 
 def graphs_in(module: GraphModule) -> list[GraphModule]:
@@ -114,35 +114,34 @@ def replace_by(node: Node, replacement: Proxy) -> None:
     node.graph.erase_node(node)
 
 
-def writes_between(first: Node, end: Node, doomed: Collection[Node] = ()) -> bool:
-    """Whether anything from `first` up to `end` may change a tensor, or a mode such as autocast.
-
-    The `doomed` nodes are about to be replaced by one at the end. So they may write to each other, and others may
-    update a result of the graph that none of them has read yet.
-    """
+def nodes_between(first: Node, end: Node) -> Iterator[Node]:
     node = first
-    # Arguments may share memory in a later call.
-    read = {0, *(memory_of(example(x)) for x in first.graph.find_nodes(op="placeholder"))} if doomed else set()
     while node is not end:
-        name = re.sub(r"^__(.*)__$", r"\1", name_of(node))
-        is_torchs = node.op == "call_method" or getattr(node.target, "__module__", None) in {*MODULES, "math"}
-        is_assignment = name == "setitem" or (name.startswith("i") and hasattr(operator, f"__{name[1:]}__"))
-        writes = name.strip("_") != name or is_assignment or "out" in node.kwargs or node.kwargs.get("inplace")
-        # Torch's functions may also take `inplace` by position.
-        writes = writes or (getattr(node.target, "__module__", None) in FUNCTIONAL and True in node.args)
-        if node in doomed:
-            if writes and node.args[0] not in doomed:
-                return True
-            read.update(memory_of(example(x)) for x in node.all_input_nodes)
-        elif node.op.startswith("call") and node.target not in ONLY_READ and (writes or not is_torchs):
-            is_harmless = doomed and is_torchs and updated_memory(node) not in read
-            if not is_harmless:
-                return True
+        yield node
         node = node.next
-    return False
+
+
+def is_torchs(node: Node) -> bool:
+    return node.op == "call_method" or getattr(node.target, "__module__", None) in {*MODULES, "math"}
+
+
+def may_write(node: Node) -> bool:
+    """Whether it may change a tensor, or a mode such as autocast."""
+    if not node.op.startswith("call") or node.target in ONLY_READ:
+        return False
+    name = re.sub(r"^__(.*)__$", r"\1", name_of(node))
+    is_assignment = name == "setitem" or (name.startswith("i") and hasattr(operator, f"__{name[1:]}__"))
+    writes = name.strip("_") != name or is_assignment or "out" in node.kwargs or node.kwargs.get("inplace")
+    # Torch's functions may also take `inplace` by position.
+    writes = writes or (getattr(node.target, "__module__", None) in FUNCTIONAL and True in node.args)
+    return bool(writes) or not is_torchs(node)
+
+
+def writes_between(first: Node, end: Node, ignored: Collection[Node] = ()) -> bool:
+    return any(may_write(node) for node in nodes_between(first, end) if node not in ignored)
 
 
 def updated_memory(node: Node) -> int:
-    """As memory_of(), if the call assigns to its first argument, or updates and returns it. Otherwise 0."""
-    memory = memory_of(example(node.args[0])) if node.args and "out" not in node.kwargs else 0
+    """As memory_of(), if torch's call assigns to its first argument, or updates and returns it. Otherwise 0."""
+    memory = memory_of(example(node.args[0])) if is_torchs(node) and node.args and "out" not in node.kwargs else 0
     return memory if node.target is operator.setitem or memory_of(example(node)) == memory else 0

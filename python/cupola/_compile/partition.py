@@ -45,7 +45,7 @@ def partition(
         saved.add_barriers(joint.graph)
     keep_no_large_logits(joint.graph, batch_invariant=bool(dict(options.items())["batch_invariant"]))
     recompute_unpacked_weights(joint.graph)
-    recompute_masks(joint.graph)
+    recompute_masks(joint.graph, saved)
     narrow_pooling_indices(joint.graph)
     joint.recompile()
     # With no budget at all it would recompute everything from the inputs, and so draw other random numbers.

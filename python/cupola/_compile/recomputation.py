@@ -9,7 +9,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from cupola._compile import whole_attention
 from cupola._compile.fx_edits import example, hint_of
-from cupola._compile.saved_tensors import PACKED_DTYPES, bytes_of
+from cupola._compile.saved_tensors import PACKED_DTYPES, SavedTensors, bytes_of
 from cupola._torch_compat import OpOverload
 from cupola._torch_compat.aot_autograd import inputs_updated_afterwards, is_tangent
 
@@ -37,21 +37,16 @@ def recompute_unpacked_weights(graph: Graph) -> None:
                 _recompute(graph, work)
 
 
-def recompute_masks(graph: Graph) -> None:
+def recompute_masks(graph: Graph, saved: SavedTensors | None) -> None:
     """It also saves attention's mask, though that is computed inside the kernel from far less."""
     for call in graph.find_nodes(op="call_function", target=whole_attention.BACKWARD):
         arguments: Any = call.args
         scores = hint_of(example(arguments[0]).shape[2] * example(arguments[1]).shape[2])
         for mask in filter(None, arguments[whole_attention.MASKS]):
             work, sources = _making_of(mask, scores)
-            kept_for_it = (x for x in sources if _elements_of(x) >= scores and not _is_given_index(x))
+            kept_for_it = (x for x in sources if _elements_of(x) >= scores and not (saved and saved.is_free(x)))
             if sum(map(bytes_of, kept_for_it)) <= bytes_of(mask):
                 _recompute(graph, work)
-
-
-def _is_given_index(node: Node) -> bool:
-    """Such as Swin's, which is a buffer, and so in memory whether it is saved or not."""
-    return node.op in ("placeholder", "get_attr") and not example(node).is_floating_point()
 
 
 def _making_of(result: Node, fewest_elements: int = 0) -> tuple[set[Node], set[Node]]:

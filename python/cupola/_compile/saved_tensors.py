@@ -53,7 +53,12 @@ class SavedTensors:
         differentiated = memories(differentiated_inputs(joint))
         self._activations = differentiated - self._weights - overwritten - cloned
         self.free_weights = [i for i in weight_positions if _memory(inputs[i]) not in self._inputs]
+        self._lasting = (memories(inputs) & saved_by_eager | packed) - overwritten
         self._updated_later = {copy.args[0].name for copy in copies if is_backward(copy)}
+
+    def is_free(self, node: Node) -> bool:
+        """Whether it is an input that lasts until the backward pass in any case, and is saved with no copy."""
+        return _memory(node) in self._lasting
 
     def add_barriers(self, joint: Graph) -> None:
         """Where no copy of the input itself would serve, the partitioner must save something that comes after it."""

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +36,7 @@ class Scoring:
     dropout: float = 0.0
     is_causal: bool = False
     as_written: bool = False
+    gains: Any = None
 
 
 def is_ours(settings: _C.Options, result: Tensor, key: Tensor, *, masks: bool, unfused: bool) -> bool:
@@ -54,7 +56,7 @@ def attend(result: Tensor, query: Any, key: Any, value: Any, scoring: Scoring) -
     masks = [None if x is None else x.detach().clone() for x in (scoring.mask, scoring.filled)]
     seed = torch.rand_like(query.new_empty(2, dtype=torch.float32)) if scoring.dropout else None
     numbers = scoring.scale, scoring.cap, scoring.dropout, scoring.is_causal, scoring.as_written
-    output = FORWARD(*operands, *masks, scoring.learned, seed, *numbers, order)[0]
+    output = FORWARD(*operands, *masks, scoring.learned, seed, scoring.gains, *numbers, order)[0]
     return output.squeeze(0) if is_flat else output
 
 
@@ -77,8 +79,11 @@ def unexpanded(mask: Any) -> Any:
     return mask[tuple(slice(1 if statically_known_true(stride == 0) else None) for stride in strides)]
 
 
-def learned_summand(mask: Node, reader: Node) -> Node:
-    """The earliest tensor that alone gets all of the mask's gradient. It is often far smaller."""
+def learned_summand(mask: Node, reader: Node, doomed: Collection[Node] = ()) -> Node:
+    """The earliest tensor that alone gets all of the mask's gradient. It is often far smaller.
+
+    The `doomed` nodes write only to each other.
+    """
     operands: Any = [x for x in mask.all_input_nodes if getattr(example(x), "requires_grad", False)]
     if len(operands) != 1 or mask.args.count(operands[0]) != 1 or example(operands[0]).device != example(mask).device:
         return mask
@@ -86,9 +91,9 @@ def learned_summand(mask: Node, reader: Node) -> Node:
     is_whole = step_of(mask) == "getitem" and has_shape(example(mask).shape, example(operands[0]).shape)
     is_slice = is_whole and isinstance(mask.args[1], tuple) and all(isinstance(x, slice) for x in mask.args[1])
     keeps = operands[0] is mask.args[0] and (is_slice or step_of(mask) in KEEPING_GRADIENTS)
-    if not (keeps or (is_sum and len(mask.args) == 2)) or writes_between(mask, reader):
+    if not (keeps or (is_sum and len(mask.args) == 2)) or writes_between(mask, reader, doomed):
         return mask
-    return learned_summand(operands[0], reader)
+    return learned_summand(operands[0], reader, doomed)
 
 
 def drop_copies_of_outputs(joint: Graph) -> None:
@@ -114,19 +119,19 @@ def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    query, key, value, mask, filled, learned, seed, *ctx.numbers, _ = inputs
+    query, key, value, mask, filled, learned, seed, gains, *ctx.numbers, _ = inputs
     ctx.learned = None if learned is None else (learned.shape, learned.dtype)
-    ctx.save_for_backward(query, key, value, mask, filled, seed, *output)
+    ctx.save_for_backward(query, key, value, mask, filled, seed, gains, *output)
     ctx.mark_non_differentiable(*output[1:])
 
 
 def _differentiate(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    query, key, value, mask, filled, seed, *outputs = ctx.saved_tensors
+    query, key, value, mask, filled, seed, gains, *outputs = ctx.saved_tensors
     learned = ctx.learned and query.new_zeros((), dtype=ctx.learned[1]).expand(ctx.learned[0])
     *of_operands, of_learned = BACKWARD(
-        query, key, value, mask, filled, learned, seed, *ctx.numbers, gradient, *outputs
+        query, key, value, mask, filled, learned, seed, gains, *ctx.numbers, gradient, *outputs
     )
-    return *of_operands, None, None, of_learned if ctx.learned else None, *[None] * (len(ctx.numbers) + 2)
+    return *of_operands, None, None, of_learned if ctx.learned else None, *[None] * (len(ctx.numbers) + 3)
 
 
 torch.library.register_fake(FORWARD, _fake_forward)

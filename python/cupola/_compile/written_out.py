@@ -23,9 +23,12 @@ from cupola._compile.dynamo_graph import (
     graphs_in,
     has_shape,
     inserting_before,
+    may_write,
     name_of,
+    nodes_between,
     replace_by,
     step_of,
+    updated_memory,
     writes_between,
 )
 from cupola._compile.fx_edits import hint_of
@@ -91,7 +94,7 @@ def fuse_attention(module: GraphModule, settings: _C.Options) -> None:
         for last in (attention.nodes[0] for attention in found):
             # An earlier one's result may be among its operands.
             attention = match(last)
-            if attention and not writes_between(attention.nodes[-1], last, attention.nodes):
+            if attention and can_wait(attention):
                 replace(attention, settings)
         part.recompile()
 
@@ -210,6 +213,21 @@ def is_worth_fusing(attention: Attention) -> bool:
     )
 
 
+def can_wait(attention: Attention) -> bool:
+    """Whether all its steps may run where the last does. What they have not read yet may be updated meanwhile."""
+    last, first = attention.nodes[0], attention.nodes[-1]
+    # Arguments may share memory in a later call.
+    read = {0, *(memory_of(example(x)) for x in last.graph.find_nodes(op="placeholder"))}
+    for node in nodes_between(first, last):
+        if node in attention.nodes:
+            if may_write(node) and node.args[0] not in attention.nodes:
+                return False
+            read.update(memory_of(example(x)) for x in node.all_input_nodes)
+        elif may_write(node) and updated_memory(node) in read:
+            return False
+    return True
+
+
 def with_axes(count: int, shape: Sequence[Any]) -> tuple[Any, ...]:
     """Merges the first two, if it has one more."""
     return (shape[0] * shape[1], *shape[2:]) if len(shape) == count + 1 else tuple(shape)
@@ -223,6 +241,7 @@ def replace(attention: Attention, settings: _C.Options) -> None:
     key = key if product.right_is_transposed else key.transpose(-1, -2)
     # With a mask, the library's kernels would treat a row whose keys are all hidden in a way of their own.
     unfused = bool(kinds - {"mul", "div"}) or not library_fuses(result, key, attention.dropout)
+    unfused = unfused or (result.dtype == torch.half and not all(is_positive(x.operands[0]) for x in attention.steps))
     ours = is_ours(settings, result, key, masks=bool(kinds & {*MASKING}), unfused=unfused)
     if unfused and not ours:
         return
@@ -262,7 +281,9 @@ def library_fuses(result: torch.Tensor, key: torch.Tensor, dropout: float) -> bo
 def scoring_of(attention: Attention, proxy: Any) -> tuple[Any, Scoring]:
     """Also gives the queries, times any factor that cannot join the scale."""
     query = to_be_saved(proxy(attention.scores.left), attention.scores.left, attention.scores.right)
-    scale, cap, mask, filled = 1.0, 0.0, None, None
+    scale, cap, mask, filled, factor, gains = 1.0, 0.0, None, None, None, None
+    dtype = example(attention.nodes[0]).dtype
+    wide = torch.promote_types(dtype, torch.float32)
     axes = example(attention.scores.left).dim()
     for step in attention.steps:
         operand: Any = step.operands[0] if step.operands else None
@@ -282,16 +303,21 @@ def scoring_of(attention: Attention, proxy: Any) -> tuple[Any, Scoring]:
                 if getattr(example(operand), "ndim", 0)
                 else proxy(operand)
             )
-            query = query * by if step.kind == "mul" else query / by
+            by = by.to(wide) if isinstance(example(operand), torch.Tensor) else by
+            factor = query.new_ones((), dtype=wide) if factor is None else factor
+            factor = factor * by if step.kind == "mul" else factor / by
         else:
-            factor = operand if step.kind == "mul" else 1 / operand
-            scale, cap = (scale, cap * factor) if cap else (scale * factor, cap)
+            known = operand if step.kind == "mul" else 1 / operand
+            scale, cap = (scale, cap * known) if cap else (scale * known, cap)
+    if factor is not None:
+        gains = factor.detach().abs().clamp_min(1) if dtype == torch.half else None
+        query = query.to(wide) * (factor if gains is None else factor / gains)
     learned = [x for x in attention.steps if x.kind == "add" and example(x.operands[0]).requires_grad]
     if len(learned) == 1 and filled is None and len(learned[0].shape) == axes:
-        summand = proxy(learned_summand(learned[0].operands[0], attention.nodes[-1]))
+        summand = proxy(learned_summand(learned[0].operands[0], attention.nodes[0], attention.nodes))
     else:
         summand = mask if learned else None
-    return query, Scoring(mask, filled, summand, scale, cap, attention.dropout, as_written=True)
+    return query, Scoring(mask, filled, summand, scale, cap, attention.dropout, as_written=True, gains=gains)
 
 
 def step_tensor(step: Step, proxy: Any, query: Node) -> Any:

@@ -142,3 +142,12 @@ def test_kernels_compile_without_spills():
     for log in logs:
         assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
         assert "Performance Loss" not in log
+
+
+def test_a_mask_of_wide_integers_is_saved_as_its_narrow_result():
+    saved, mask = [], torch.randint(2, (1, 1, 128, 128))
+    with placed(90), torch.enable_grad():
+        operands = [x.requires_grad_() for x in Sizes(1, 1, 2, 128, 128, 8).operands("cpu")]
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.nbytes) or x, lambda x: x):
+            compiled(lambda q, k, v: attend(q, k, v, mask == 1))(*operands)
+    assert max(saved) == mask.numel()

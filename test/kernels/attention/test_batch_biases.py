@@ -142,9 +142,10 @@ def test_one_index_out_of_range_is_an_error(wrong, sm):
             compiled(biased)(*operands)
 
 
-@pytest.mark.skipif(not has_nvrtc(), reason="needs NVRTC")
 @pytest.mark.parametrize("sm", [80, 90])
 def test_its_kernels_spill_no_registers(sm):
+    if not has_nvrtc():
+        pytest.skip("this torch brings no NVRTC")
     operands = [
         x.requires_grad_() for x in (*Sizes(64, 12, 1, 197, 197, 64).operands("cpu"), torch.randn(9, 12).bfloat16())
     ]

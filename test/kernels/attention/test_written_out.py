@@ -132,13 +132,38 @@ def test_scales_for_each_head_and_views_of_the_scores(program, where, dynamic):
         assert is_fused(eager, operands, True)
 
 
-def test_a_bias_that_is_updated_after_it_was_added_counts_as_it_was():
+@pytest.mark.parametrize("which", ["bias", "summand"])
+@pytest.mark.parametrize("is_added_first", [False, True])
+def test_a_learned_bias_may_be_updated_between_the_products(which, is_added_first):
     def program(q, k, v, steps):
-        bias = steps * 2
-        weights = (q @ k.mT + bias).softmax(-1)
-        bias[0].neg_()
-        return weights @ v + bias[:, :16]
+        summand = steps * 2
+        bias, scores = summand + 1, q @ k.mT
+        scores = scores + bias if is_added_first else scores
+        (bias if which == "bias" else summand)[0].neg_()
+        return (scores if is_added_first else scores + bias).softmax(-1) @ v
 
     operands = *Sizes(2, 2, 1, 20, 20, 16, torch.float32).operands("cpu"), torch.randn(20, 20)
     gradient = torch.randn_like(operands[0])
-    torch.testing.assert_close(training(compiled(program), operands, gradient), training(program, operands, gradient))
+    ours, wanted = (training(each, operands, gradient) for each in (compiled(program), program))
+    torch.testing.assert_close(ours, wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("where", ["cpu", 90, GPU])
+@pytest.mark.parametrize("shape", [(), (2, 1, 1), (20, 1)])
+@pytest.mark.parametrize("cap", [None, 3])
+def test_a_scale_that_would_overflow_half_queries(cap, shape, where):
+    def program(q, k, v, temperature):
+        scores = (q @ k.mT).to(temperature.dtype) / temperature
+        return (scores.tanh() * cap if cap else scores).softmax(-1).to(v.dtype) @ v
+
+    with placed(where) as device:
+        q, k, v = Sizes(3, 2, 1, 20, 30, 16, torch.float16).operands(device)
+        q[..., 0], k[..., 0] = 3000, 0
+        operands = q, k / 100, v, -(1 + torch.rand(shape, device=device)) / 50
+        gradient = program(*operands) / 100  # A random one would cancel in the temperature's.
+        wanted = training(program, [x.double() for x in operands], gradient)
+        ours = [compiled(program)(*operands), *training(compiled(program), operands, gradient)]
+        for mine, other in zip(ours, [wanted[0], *wanted], strict=True):
+            assert (mine - other).norm() <= 5e-3 * other.norm()
+        assert is_fused(program, operands, False)
+        assert is_fused(program, operands, True)
