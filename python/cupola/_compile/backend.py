@@ -18,6 +18,7 @@ from cupola._compile.layouts import eager_layouts
 from cupola._compile.partition import partition
 from cupola._compile.quant import unpack_options
 from cupola._compile.reproducer import reproducible
+from cupola._compile.tangent_layouts import tangents_like_results
 from cupola._compile.trace import translate
 from cupola._compile.written_out import fuse_attention
 from cupola._compiled import CompiledGraph, SaveableFunction, noting_updates
@@ -120,7 +121,12 @@ def run_aot_autograd(
         keep_inference_input_mutations=True,
         **aot_options,
     )
-    with caching(graph, example_inputs, settings), configured(aot_config, donated_buffer=True), eager_layouts(graph):
+    with (
+        caching(graph, example_inputs, settings),
+        configured(aot_config, donated_buffer=True),
+        eager_layouts(graph),
+        tangents_like_results(),
+    ):
         return compiler(graph, example_inputs)
 
 

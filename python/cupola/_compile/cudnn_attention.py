@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from cupola._compile.fx_edits import call_before, example
+from cupola._compile.fx_edits import call_before, example, hint_of
 from cupola._torch_compat.aot_autograd import is_tangent
 
 aten = torch.ops.aten
@@ -42,7 +42,7 @@ def settle_gradient_layouts(backward: Graph) -> None:
 def _with_a_gap(value: Node, place: Node) -> Node:
     """The same elements, with their axes in the same order in memory, and a longer outermost stride."""
     call = functools.partial(call_before, place)
-    strides = [step.node.hint or 0 if isinstance(step, torch.SymInt) else step for step in example(value).stride()]
+    strides = [hint_of(step) for step in example(value).stride()]
     order = [*sorted(range(3), key=lambda axis: -strides[axis]), 3]
     padded = call(aten.constant_pad_nd.default, call(aten.permute.default, value, order), [0, 0, 0, 0, 0, 1])
     return call(aten.permute.default, call(aten.slice.Tensor, padded, 1, 0, -1), [order.index(i) for i in range(4)])
