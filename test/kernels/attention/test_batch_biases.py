@@ -23,7 +23,8 @@ def crowded(where, sizes):
     """Gives queries, keys, values, a table and its indices, of more sequences than the device runs at once."""
     with placed(where, multiprocessors=1) as device:
         if where == "cuda":
-            sizes = dataclasses.replace(sizes, batch=sizes.batch * 67)
+            multiprocessors = torch.cuda.get_device_properties().multi_processor_count
+            sizes = dataclasses.replace(sizes, batch=sizes.batch * multiprocessors - 1)
         table = torch.randn(ENTRIES, sizes.key_heads * sizes.group).to(device, sizes.dtype)
         yield *sizes.operands(device), table, torch.randint(-ENTRIES, ENTRIES, (sizes.queries, sizes.keys)).to(device)
 
