@@ -18,7 +18,7 @@ from cupola._compile.layouts import eager_layouts
 from cupola._compile.partition import partition
 from cupola._compile.quant import unpack_options
 from cupola._compile.reproducer import reproducible
-from cupola._compile.tangent_layouts import tangents_like_results
+from cupola._compile.tangent_layouts import tangent_layouts
 from cupola._compile.trace import translate
 from cupola._compile.written_out import fuse_attention
 from cupola._compiled import CompiledGraph, SaveableFunction, noting_updates
@@ -107,6 +107,7 @@ def run_aot_autograd(
     backward: Callable[..., Any],
     **aot_options: Any,
 ) -> Callable[..., Any]:
+    tangents = tangent_layouts(graph)
     unpack_options(graph)
     expose_hidden_effects(graph)
     adjust_attention_calls(graph, settings)
@@ -125,7 +126,7 @@ def run_aot_autograd(
         caching(graph, example_inputs, settings),
         configured(aot_config, donated_buffer=True),
         eager_layouts(graph),
-        tangents_like_results(),
+        tangents,
     ):
         return compiler(graph, example_inputs)
 

@@ -1,31 +1,49 @@
-"""Expects a permuted result's gradient in the same layout, as it mostly comes. Any other costs a copy.
+"""Expects the gradient of an attention that the graph returns in its result's layout, as it mostly comes.
 
-Attention's result is the common case: its heads lie within its tokens.
+Other gradients stay contiguous: they may reach the user's backward formulas, which often count on that.
 """
 
 import contextlib
+import operator
 from collections.abc import Sequence
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from cupola._compile.dynamo_graph import example, has_shape, name_of
 from cupola._compile.fx_edits import hint_of
-from cupola._torch_compat import is_traceable_wrapper_subclass, suggest_memory_format
+from cupola._torch_compat import FakeTensor
 from cupola._torch_compat.tangents import tangents_in_order
 
 
-def tangents_like_results() -> contextlib.AbstractContextManager[None]:
-    return tangents_in_order(_permutation_of)
+def tangent_layouts(module: GraphModule) -> contextlib.AbstractContextManager[None]:
+    """Takes Dynamo's graph before its attention is rewritten."""
+    results = [x for x in module.graph.output_node().all_input_nodes if getattr(example(x), "requires_grad", False)]
+    attended = [example(x) for x in results if _is_attention(x)]
+    # AOTAutograd does not say which result it asks about.
+    others = [example(x) for x in results if not _is_attention(x)]
+
+    def order_of(result: Tensor) -> tuple[int, ...] | None:
+        ours, theirs = (any(has_shape(x.shape, result.shape) for x in each) for each in (attended, others))
+        return _permutation_of(result) if ours and not theirs and isinstance(result, FakeTensor) else None
+
+    return tangents_in_order(order_of)
+
+
+def _is_attention(node: Node) -> bool:
+    if not isinstance(example(node), FakeTensor):
+        return False
+    if node.target is operator.getitem:
+        return name_of(node.all_input_nodes[0]) == "flex_attention"
+    return node.target is F.scaled_dot_product_attention
 
 
 def _permutation_of(result: Tensor) -> tuple[int, ...] | None:
-    if result.layout != torch.strided or result.is_nested or is_traceable_wrapper_subclass(result):
-        return None
     axes = range(result.dim())
     order = tuple(sorted(axes, key=lambda axis: -hint_of(result.stride()[axis])))
-    is_permuted = _is_dense(result, order) and not _is_dense(result, axes)
-    return order if is_permuted and suggest_memory_format(result) == torch.contiguous_format else None
+    return order if _is_dense(result, order) and not _is_dense(result, axes) else None
 
 
 def _is_dense(x: Tensor, order: Sequence[int]) -> bool:

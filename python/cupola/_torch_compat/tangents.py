@@ -43,7 +43,10 @@ def _coerce(x: Tensor, memory_format: MemoryFormatMeta) -> Tensor:
     if not isinstance(memory_format, AxisOrder):
         return _coerce_as_torch(x, memory_format)
     axes = memory_format.axes
-    return x.permute(axes).contiguous().permute([axes.index(axis) for axis in range(len(axes))])
+    permuted = x.permute(axes)
+    if permuted.is_contiguous():
+        return x  # Autograd would take a new view for a tensor of its own, and add later gradients into it.
+    return permuted.contiguous().permute([axes.index(axis) for axis in range(len(axes))])
 
 
 # Backward passes run on autograd's threads. Unpickling an AxisOrder gets here too.
