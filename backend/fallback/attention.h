@@ -12,7 +12,10 @@
 // A cap of zero means neither cap nor tanh, and a Bool mask hides where it is false. `learned` is a summand of the mask
 // that is never read, but gets the mask's gradient. With `as_written`, a score is rounded to the mask's dtype, and a
 // row of minus infinities gives NaN. The output's axes lie in `order`, and each row's peak and log total follow it.
-// `gains` has an F32 number for each row, and gets no gradient. It takes a factor that could overflow F16 queries.
+//
+// `gains` has an F32 number for each row, and gets no gradient. It takes the size of a factor that could overflow F16
+// queries or their gradient, or be infinite before a tanh. What is below 1/64 stays in the queries, whose gradient
+// would otherwise underflow, and the factor's with it.
 namespace cupola::whole_attention {
 
 // Positions among the arguments, after the query, the key and the value.

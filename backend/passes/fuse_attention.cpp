@@ -17,6 +17,7 @@ using Kind = ScoreStep::Kind;
 
 // A score that is filled with this or less counts as masked out.
 constexpr double kHidden = -1e4;
+constexpr double kLeastGain = 1.0 / 64;  // backend/fallback/attention.h explains gains.
 
 // The kernels find a row's maximum before they scale it, so only a positive number can join the scale.
 std::optional<double> factor_of(const ScoreStep& step) {
@@ -133,9 +134,10 @@ class Fusion {
   }
 
   void scale_queries(Tensor factor) {
-    if (dtype_ == DType::F16) {
-      gains_ = r_.pointwise("aten::clamp_min", {r_.pointwise("aten::abs", {factor}, wide_), {1.0}}, wide_);
-      factor = r_.pointwise("aten::div.Tensor", {factor, *gains_}, wide_);
+    if (dtype_ == DType::F16 || cap_ != 0) {
+      const auto finite = [&](const Tensor& x) { return r_.pointwise("aten::nan_to_num", {x, {}, {}, {}}, wide_); };
+      gains_ = r_.pointwise("aten::clamp_min", {r_.pointwise("aten::abs", {factor}, wide_), {kLeastGain}}, wide_);
+      factor = r_.pointwise("aten::div.Tensor", {finite(factor), finite(*gains_)}, wide_);
     }
     query_ = r_.cast(r_.pointwise("aten::mul.Tensor", {r_.cast(query_, wide_), factor}, wide_), dtype_);
   }

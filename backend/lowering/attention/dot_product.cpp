@@ -72,7 +72,7 @@ Slots stepwise(const AttentionBuilder& attention, const DotProduct& call) {
 }
 
 Slots in_one_step(const AttentionBuilder& attention, const DotProduct& call) {
-  const bool folds = call.parts.is_moderate && attention.folds(call.known_scale);
+  const bool folds = call.parts.is_moderate && !call.gains && attention.folds(call.known_scale);
   const Value products = with_gains(attention.products(), call);
   const auto with = [&](Value added) {
     if (!added) return folds ? products : products * call.scale;

@@ -58,6 +58,7 @@ CANONICAL_NAMES = {
 # A score that is filled with this or less counts as masked out.
 HIDDEN = -1e4
 MASKING = "add", "masked_fill"
+LEAST_GAIN = 1 / 64  # backend/fallback/attention.h explains gains.
 
 
 @dataclass(frozen=True)
@@ -310,8 +311,11 @@ def scoring_of(attention: Attention, proxy: Any) -> tuple[Any, Scoring]:
             known = operand if step.kind == "mul" else 1 / operand
             scale, cap = (scale, cap * known) if cap else (scale * known, cap)
     if factor is not None:
-        gains = factor.detach().abs().clamp_min(1) if dtype == torch.half else None
-        query = query.to(wide) * (factor if gains is None else factor / gains)
+        if dtype == torch.half or cap:
+            gains = factor.detach().abs().clamp_min(LEAST_GAIN)
+            largest = torch.finfo(wide).max  # An infinite factor leaves its sign.
+            factor = factor.clamp(-largest, largest) / gains.clamp_max(largest)
+        query = query.to(wide) * factor
     learned = [x for x in attention.steps if x.kind == "add" and example(x.operands[0]).requires_grad]
     if len(learned) == 1 and filled is None and len(learned[0].shape) == axes:
         summand = proxy(learned_summand(learned[0].operands[0], attention.nodes[0], attention.nodes))

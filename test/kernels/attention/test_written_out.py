@@ -167,3 +167,44 @@ def test_a_scale_that_would_overflow_half_queries(cap, shape, where):
             assert (mine - other).norm() <= 5e-3 * other.norm()
         assert is_fused(program, operands, False)
         assert is_fused(program, operands, True)
+
+
+def scaled(q, k, v, scale):
+    return ((q @ k.mT).to(scale.dtype) * scale).softmax(-1).to(v.dtype) @ v
+
+
+@pytest.mark.parametrize("where", ["cpu", 90, GPU])
+def test_a_small_scale_leaves_room_for_a_scaled_loss(where):
+    with placed(where) as device:
+        q, k, v = Sizes(2, 2, 1, 20, 30, 16, torch.float16).operands(device)
+        operands = q * 2, k * 20, v, torch.full((2, 1, 1), 0.02, device=device)
+        gradient = torch.randn_like(q) * 2048
+        wanted = training(scaled, [x.double() for x in operands], gradient)
+        assert wanted[1].abs().max() / 0.02 > torch.finfo(torch.float16).max
+        for mine, other in zip(training(compiled(scaled), operands, gradient), wanted, strict=True):
+            assert (mine - other).norm() <= 1e-2 * other.norm()
+
+
+@pytest.mark.parametrize("where", ["cpu", 90, GPU])
+def test_a_scale_that_picks_one_key_leaves_the_queries_almost_no_gradient(where):
+    with placed(where) as device:
+        operands = *Sizes(2, 2, 1, 20, 30, 16, torch.float16).operands(device), torch.tensor(3e3, device=device)
+        gradient = torch.randn_like(operands[0])
+        wanted = training(scaled, [x.double() for x in operands], gradient)
+        assert (training(compiled(scaled), operands, gradient)[1] - wanted[1]).norm() < 1
+
+
+@pytest.mark.parametrize("where", ["cpu", 90, GPU])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_a_cap_bounds_an_infinite_scale(dtype, where):
+    def program(q, k, v, scale):
+        return ((q @ k.mT * scale).tanh() * 3).softmax(-1) @ v
+
+    with placed(where) as device:
+        scale = torch.tensor([-torch.inf, 0.25], dtype=dtype, device=device)[:, None, None]
+        operands = *Sizes(2, 2, 1, 20, 30, 16, dtype).operands(device), scale
+        wanted = program(*(x.double() for x in operands))
+        trained = training(compiled(program), operands, torch.randn_like(operands[0]))[0]
+        for result in compiled(program)(*operands), trained:
+            assert (result - wanted).norm() <= 1e-2 * wanted.norm()
+        assert is_fused(program, operands, False)
