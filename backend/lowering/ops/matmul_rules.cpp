@@ -77,8 +77,8 @@ void decline_unless_ours_can(const Site& s, const Index& depth, bool is_small = 
   if (!is_always_ours(s) && !is_small) {
     decline_if(!s.runs_gpu_kernels(), "On the CPU, a dense matmul is Cupola's only under batch_invariant.");
     decline_if(!has_tensor_core_kernels(s),
-               "In float32 and before sm_80, a dense matmul is Cupola's only under batch_invariant, or from sm_80 on "
-               "if it is small.");
+               "In float32, or before sm_80, a dense matmul is Cupola's only under batch_invariant. From sm_80 on, "
+               "so is a small one.");
   }
   decline_if(widened(s.dtype()) != DType::F32, "Cupola's dense matmul sums only in float32.");
   decline_if(s.options().matmuls == KernelChoice::Library, "It was asked for, by CUPOLA_MATMUL.");

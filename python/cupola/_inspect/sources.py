@@ -54,4 +54,6 @@ def _dotted(path: str) -> str:
     # Dynamo calls a built-in module through a wrapper that names it "fn".
     if parts[:1] in (["self"], ["fn"]):
         del parts[0]
+    elif parts[:2] == ["args", "0"]:  # A decorator's name for `self`.
+        del parts[:2]
     return ".".join(part for part in parts if part != "_modules")

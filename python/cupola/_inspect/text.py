@@ -106,7 +106,9 @@ def _table_of_steps(report: Findings) -> str:
             measured = [f"{time:,.1f}", percent(time / total), percent(group.floor_share)]
             measured += [rate_text(group.gigaflops), percent(group.rate_share)]
         graph = step.graph if step.graph != "forward" else ""
-        facts = step.name, step.kind, f"{step.bytes:,}", tensors_text(step), graph, short_lines(step.lines)
+        # Dynamo records no line for a model that is all torch's own modules.
+        place = short_lines(step.lines) or " ".join(f"module {name}" for name in step.modules[-1:])
+        facts = step.name, step.kind, f"{step.bytes:,}", tensors_text(step), graph, place
         rows.append((str(len(group.steps)), *measured, *facts))
     measures = "us", "time", "floor", "GFLOP/s", "rate"
     return table(("count", *measures, "step", "kind", "bytes", "tensors", "graph", "lines"), rows)

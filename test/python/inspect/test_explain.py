@@ -93,6 +93,19 @@ class Stack(torch.nn.Module):
         return x
 
 
+def test_a_step_with_no_line_is_placed_by_its_module():
+    report = cupola.explain(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU()), (torch.randn(2, 4),))
+    assert "module 1" in str(report)
+
+
+def test_a_decorated_forward_keeps_the_modules_names():
+    def decorated(*args):
+        return Stack.forward(*args)
+
+    model = type("Decorated", (Stack,), {"forward": decorated})()
+    assert cupola.explain(model, (torch.randn(4, 16),)).steps[0].modules == ("layers.0",)
+
+
 def test_steps_know_their_lines_modules_and_producers():
     report = cupola.explain(compiled(Stack()), (torch.randn(4, 16),), backward=True)
     assert report.name == "Stack"
