@@ -89,20 +89,19 @@ def train(model: nn.Module, tokens: Tensor) -> list[Tensor]:
 
 
 def milliseconds(step: Step, model: nn.Module, tokens: Tensor) -> float:
-    times = []
-    for _ in range(10):
-        began = time.perf_counter()
-        step(model, tokens)
-        torch.get_device_module(tokens.device).synchronize()
-        times.append(time.perf_counter() - began)
-    return 1e3 * statistics.median(times)
+    began = time.perf_counter()
+    step(model, tokens)
+    torch.get_device_module(tokens.device).synchronize()
+    return 1e3 * (time.perf_counter() - began)
 
 
 def compare(name: str, step: Step, model: nn.Module, tokens: Tensor, tolerance: float) -> Row:
     both = model, cast(nn.Module, torch.compile(model, backend="cupola"))
     expected, found = (torch.cat([x.float().flatten() for x in step(each, tokens)]) for each in both)
     distance = ((found - expected).norm() / expected.norm()).item()
-    eager, compiled = (milliseconds(step, each, tokens) for each in both)
+    # They take turns, so that other work on the machine slows both alike.
+    turns = [[milliseconds(step, each, tokens) for each in both] for _ in range(15)]
+    eager, compiled = map(statistics.median, zip(*turns, strict=True))
     return Row(name, eager, compiled, distance, tolerance)
 
 
