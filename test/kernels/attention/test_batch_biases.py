@@ -52,7 +52,7 @@ def assert_kept(program, operands, **settings):
         (SHORT, 90),
         (Sizes(9, 2, 1, 64, 192, 64, torch.float16), 90),
         (Sizes(7, 1, 1, 16, 40, 32), 90),
-        (Sizes(5, 1, 1, 70, 72, 128), 80),
+        (Sizes(5, 2, 1, 70, 72, 128), 80),
         (Sizes(8, 1, 1, 49, 49, 32, torch.float32), 80),
         # More tiles than shared memory keeps.
         (Sizes(6, 1, 1, 40, 400, 64), 89),
