@@ -58,6 +58,8 @@ class Body {
   std::string columns();
   // C++ for a pointer to what the load reads in the first lane.
   std::string pointer_to(ScalarId load);
+  // C++ for the element that the store writes, in the lane that LANES() declares.
+  std::string address_of(const Store& store);
   // The bytes that are known to divide the element's address.
   int alignment(int buffer, const Index& address) const;
 

@@ -31,6 +31,8 @@ std::string Body::pointer_to(ScalarId load) {
   return fmt::format("{} + ({})", out_.pointer(scalar.buffer), address);
 }
 
+std::string Body::address_of(const Store& store) { return out_.text(resolve(at_points(store.address))); }
+
 // The address in a vector that lies within one row of every tensor whose width the vector does not divide.
 // `conditions` receives the tests for that.
 Index Body::without_seams(const Index& address, std::vector<std::string>& conditions) {

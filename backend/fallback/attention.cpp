@@ -10,6 +10,7 @@
 #include <limits>
 #include <optional>
 #include <tuple>
+#include <vector>
 
 namespace cupola::whole_attention {
 namespace {
@@ -74,9 +75,9 @@ Tensor exponentials(const Tensor& scores, const Tensor& peak, bool as_written) {
 }
 
 std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& query, const Tensor& key, const Tensor& value, Maybe mask,
-                                           Maybe filled, Maybe /*learned*/, Maybe seed, Maybe gains,
-                                           std::optional<double> scale, double cap, double dropout, bool is_causal,
-                                           bool as_written, at::IntArrayRef order) {
+                                           Maybe filled, Maybe seed, Maybe gains, std::optional<double> scale,
+                                           double cap, double dropout, bool is_causal, bool as_written,
+                                           Maybe /*learned*/, at::IntArrayRef order) {
   const Tensor scores = scores_of(query, key, mask, filled, gains, scale, cap, is_causal, as_written).values;
   const Tensor peak = scores.amax(3);
   const Tensor weights = exponentials(scores, peak, as_written);
@@ -88,12 +89,17 @@ std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& query, const Tensor& ke
           total.log2().masked_fill(peak.isneginf(), kHidden).to(at::kFloat)};
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& query, const Tensor& key, const Tensor& value,
-                                                    Maybe mask, Maybe filled, Maybe learned, Maybe seed, Maybe gains,
-                                                    std::optional<double> scale, double cap, double dropout,
-                                                    bool is_causal, bool as_written, const Tensor& gradient,
-                                                    const Tensor& output, const Tensor& /*peak*/,
-                                                    const Tensor& /*log_total*/) {
+Tensor sum_at(const Tensor& places, Maybe factors, int64_t size, const Tensor& gradients) {
+  const Tensor amounts = factors ? gradients.mul(*factors).masked_fill(factors->eq(0), 0) : gradients;
+  const Tensor by_place = amounts.sum_to_size(places.sizes()).flatten();
+  return by_place.new_zeros({size}).index_add(0, places.flatten(), by_place).to(at::kFloat);
+}
+
+std::tuple<Tensor, Tensor, Tensor, std::vector<Tensor>> backward(
+    const Tensor& query, const Tensor& key, const Tensor& value, Maybe mask, Maybe filled, Maybe seed, Maybe gains,
+    std::optional<double> scale, double cap, double dropout, bool is_causal, bool as_written, const Tensor& gradient,
+    const Tensor& output, const Tensor& /*peak*/, const Tensor& /*log_total*/, at::TensorList places,
+    const c10::List<std::optional<Tensor>>& factors, at::IntArrayRef sizes) {
   const auto [scores, slopes] = scores_of(query, key, mask, filled, gains, scale, cap, is_causal, as_written);
   Tensor weights = exponentials(scores, scores.amax(3), as_written);
   weights = weights.div(weights.sum(3, true).clamp_min(1));
@@ -101,10 +107,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& query, const T
   const Tensor pulls = wide(gradient).matmul(for_each_head(value, query).mT()).mul(kept);
   const Tensor of_scores = weights.mul(pulls.sub(wide(gradient).mul(output).sum(3, true)));
   const Tensor of_products = filled ? of_scores.mul(slopes).masked_fill(*filled, 0) : of_scores.mul(slopes);
+  std::vector<Tensor> sums;
+  sums.reserve(sizes.size());
+  for (size_t k = 0; k < sizes.size(); ++k) sums.push_back(sum_at(places.at(k), factors.get(k), sizes[k], of_scores));
   return {at::empty_like(query).copy_(of_products.matmul(for_each_head(key, query))),
           summed_to(key, of_products.mT().matmul(wide(query))),
-          summed_to(value, weights.mul(kept).mT().matmul(wide(gradient))),
-          learned ? of_scores.sum_to_size(learned->sizes()).to(learned->dtype()).contiguous() : query.new_empty({0})};
+          summed_to(value, weights.mul(kept).mT().matmul(wide(gradient))), sums};
 }
 
 }  // namespace
@@ -112,11 +120,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& query, const T
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 TORCH_LIBRARY_FRAGMENT(cupola, library) {
   const std::string shared =
-      "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? filled, Tensor? learned, Tensor? seed, "
+      "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? filled, Tensor? seed, "
       "Tensor? gains, float? scale, float cap, float dropout, bool is_causal, bool as_written";
-  library.def(("attention(" + shared + ", int[] order) -> (Tensor, Tensor, Tensor)").c_str());
+  library.def(("attention(" + shared + ", Tensor? learned, int[] order) -> (Tensor, Tensor, Tensor)").c_str());
   library.def(("attention_backward(" + shared +
-               ", Tensor gradient, Tensor output, Tensor peak, Tensor log_total) -> (Tensor, Tensor, Tensor, Tensor)")
+               ", Tensor gradient, Tensor output, Tensor peak, Tensor log_total, Tensor[] places, "
+               "Tensor?[] factors, SymInt[] sizes) -> (Tensor, Tensor, Tensor, Tensor[])")
                   .c_str());
   library.impl("attention", torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, forward));
   library.impl("attention_backward", torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, backward));

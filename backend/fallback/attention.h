@@ -16,24 +16,30 @@
 // `gains` has an F32 number for each row, and gets no gradient. It takes the size of a factor that could overflow F16
 // queries or their gradient, or be infinite before a tanh. What is below 1/64 stays in the queries, whose gradient
 // would otherwise underflow, and the factor's with it.
+//
+// After the operands' gradients, the backward operator gives an F32 vector for each of `sizes`. Each score adds its
+// gradient to that, at its entry of `places`, and times that of `factors` if there is one. A factor of zero adds
+// nothing.
 namespace cupola::whole_attention {
 
 // Positions among the arguments, after the query, the key and the value.
 constexpr int kMask = 3;
 constexpr int kFilled = 4;
-constexpr int kLearned = 5;
-constexpr int kSeed = 6;  // Two random F32 numbers, if there is dropout.
-constexpr int kGains = 7;
-constexpr int kScale = 8;
-constexpr int kCap = 9;
-constexpr int kDropout = 10;
-constexpr int kIsCausal = 11;
-constexpr int kAsWritten = 12;
-// The backward operator has these in place of `order`.
-constexpr int kGradient = 13;
-constexpr int kOutput = 14;
-constexpr int kPeak = 15;
-constexpr int kLogTotal = 16;
+constexpr int kSeed = 5;  // Two random F32 numbers, if there is dropout.
+constexpr int kGains = 6;
+constexpr int kScale = 7;
+constexpr int kCap = 8;
+constexpr int kDropout = 9;
+constexpr int kIsCausal = 10;
+constexpr int kAsWritten = 11;
+// The backward operator has these in place of `learned` and `order`.
+constexpr int kGradient = 12;
+constexpr int kOutput = 13;
+constexpr int kPeak = 14;
+constexpr int kLogTotal = 15;
+constexpr int kPlaces = 16;
+constexpr int kFactors = 17;
+constexpr int kSizes = 18;
 
 // Dropout hashes a score's row and key, which each pass can do in its own order, for a tenth of Philox's work.
 constexpr std::array<int32_t, 4> kOddFactors = {-0x61c8864f, 0x2c1b3c6d, 0x7feb352d, -0x7b935975};

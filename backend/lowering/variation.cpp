@@ -49,4 +49,12 @@ AxisSet axes_in(const Index& index) {
 
 AxisSet varying_axes(Value x) { return Variation(x.builder().graph()).of(x.id()); }
 
+Value without_repeats(Value x) {
+  const AxisSet varying = varying_axes(x);
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if ((varying >> axis & 1) == 0) x = x.builder().slice(x, axis, 0, 1);
+  }
+  return x;
+}
+
 }  // namespace cupola::lowering

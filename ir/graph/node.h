@@ -99,8 +99,13 @@ struct AttentionResult {
     // The gradients of the pass's own operand, and of the values. Each line is multiplied by operands[1].
     Gradient,
     ValueGradient,
-    // Of the pass by queries: an F32 vector of zeros, to which each score that is not hidden adds the slot
-    // operands[1], at the I64 slot operands[2].
+    // Of the pass by queries: F32 [batch, heads, queries, 1], the slot operands[1] summed over the keys that are not
+    // hidden, in a fixed order.
+    RowSums,
+    // Zeros, to which each score that is not hidden adds the slot operands[1]. Its coordinates are its batch, its head,
+    // the I64 slot operands[2], and the line that the pass holds, each modulo the size. The CPU adds in a fixed order.
+    // On a GPU they may be I64. Those take four times each amount's whole part, and set bit 0 for infinity, bit 1 for
+    // minus infinity, and both for NaN.
     Sums,
   };
 

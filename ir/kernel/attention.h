@@ -55,23 +55,15 @@ struct AttentionKernel : KernelBody {
     // Positions among the stores, each list of which may be empty.
     std::vector<int> own_stores;    // Of `output`.
     std::vector<int> value_stores;  // Of `value_gradient`.
-    // By query and key, with Update::Add, and only for scores that are not minus infinity. Where the address does not
-    // follow the key, a query's amounts are summed in a fixed order before they are added.
-    std::vector<int> sum_stores;
+    // The values of these two are F32 by query and key, and count only for scores that are not minus infinity.
+    std::vector<int> row_stores;  // Of each query's sum.
+    std::vector<int> sum_stores;  // With Update::Add, as node::AttentionResult describes it.
   };
   std::optional<Backward> backward;
 
   bool is_by_keys() const { return settings.pass == node::Attention::Pass::ByKeys; }
   bool needs_score_gradients() const {
-    return backward && !(backward->own_stores.empty() && backward->sum_stores.empty());
-  }
-  // Whether the address of one of the sum_stores does.
-  bool follows_keys(const Store& store) const {
-    bool follows = uses(store.address, Role::Loop, kColumn);
-    for_each_atom(store.address, [&](const Atom& atom) {
-      follows |= atom.is_variable(Role::Indirect) && depends_on(*this, atom.id, Role::Loop, kColumn);
-    });
-    return follows;
+    return backward && !(backward->own_stores.empty() && backward->row_stores.empty() && backward->sum_stores.empty());
   }
   bool has_dropout() const {
     return scalars[dropout].kind != ScalarKind::Literal || scalars[dropout].literal.real != 1;

@@ -27,10 +27,16 @@ bool stores_collide(const KernelBody& kernel) {
 }  // namespace
 
 Index Phases::open(const Index& blocks, const Index& points) {
+  return open(blocks, points, stores_collide(out_.kernel()));
+}
+
+Index Phases::open_apart(const Index& blocks, const Index& points) { return open(blocks, points, false); }
+
+Index Phases::open(const Index& blocks, const Index& points, bool is_serial) {
   const KernelBody& kernel = out_.kernel();
   current_.function = fmt::format("{}_phase{}", kernel.name, finished_.size());
   current_.grain = kWorkForThread / cost_of_point(kernel) / max(points, 1) + 1;
-  if (stores_collide(kernel)) {
+  if (is_serial) {
     current_.blocks = min(blocks, 1);
     out_.open("for (idx block = 0; block < {}; ++block)", out_.text(blocks));
   } else {

@@ -20,7 +20,8 @@ std::string portable_helpers(std::string_view user) {
                                   "cuda/loops/atomics.cuh",      "cuda/loops/staged_rows.cuh",
                                   "cuda/matmul/groups.cuh",      "cuda/matmul/tiled.cuh",
                                   "cuda/matmul/streaming.cuh",   "cuda/matmul/floats.cuh",
-                                  "cuda/attention/tiled.cuh",    "cuda/attention/floats.cuh"};
+                                  "cuda/attention/tiled.cuh",    "cuda/attention/floats.cuh",
+                                  "cuda/attention/sums.cuh"};
   return helpers.used_by(user);
 }
 

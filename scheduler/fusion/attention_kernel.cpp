@@ -72,13 +72,22 @@ Store gradient_store(const Node& result, NodeId id, ScalarId sum, const Attentio
   return store;
 }
 
+Store row_store(const Node& result, NodeId id, const AttentionKernel& kernel, Inliner& inliner) {
+  Store store = inliner.store_to(id, by_head(kernel, kernel.queries, 1));
+  store.value = inliner.read(result.operands[1], by_head(kernel, kernel.queries, kernel.keys));
+  return store;
+}
+
 Store sum_store(const Node& result, NodeId id, const AttentionKernel& kernel, Inliner& inliner) {
   const Coordinates at = by_head(kernel, kernel.queries, kernel.keys);
+  const Shape& sizes = result.type.sizes;
   const ScalarId place = inliner.read(result.operands[2], at);
   const Scalar& scalar = inliner.builder()[place];
-  const bool is_direct = scalar.kind == ScalarKind::IndexValue;
+  const Index slot = scalar.kind == ScalarKind::IndexValue ? scalar.index
+                     : sizes[2] == 1                       ? 0
+                                                           : Index::variable(Role::Indirect, place, sizes[2]);
   Store store =
-      inliner.store_to(id, {is_direct ? scalar.index : Index::variable(Role::Indirect, place, result.type.sizes[0])});
+      inliner.store_to(id, {at[0] % sizes[0], at[1] % sizes[1], slot, at[kernel.is_by_keys() ? 3 : 2] % sizes[3]});
   store.per_column = true;
   store.update = Update::Add;
   store.value = inliner.read(result.operands[1], at);
@@ -92,6 +101,9 @@ void add_result(const Node& result, NodeId id, AttentionKernel& kernel, Inliner&
   Store store;
   if (!kernel.backward) {
     store = forward_store(result, id, kernel, inliner);
+  } else if (kind == Kind::RowSums) {
+    store = row_store(result, id, kernel, inliner);
+    kernel.backward->row_stores.push_back(position);
   } else if (kind == Kind::Sums) {
     store = sum_store(result, id, kernel, inliner);
     kernel.backward->sum_stores.push_back(position);
@@ -100,7 +112,7 @@ void add_result(const Node& result, NodeId id, AttentionKernel& kernel, Inliner&
     store = gradient_store(result, id, is_own ? kernel.output : kernel.backward->value_gradient, kernel, inliner);
     (is_own ? kernel.backward->own_stores : kernel.backward->value_stores).push_back(position);
   }
-  if (result.type.dtype != DType::F32) store.value = builder.map(Op::Cast, result.type.dtype, {store.value});
+  if (is_half(result.type.dtype)) store.value = builder.map(Op::Cast, result.type.dtype, {store.value});
   builder.add(std::move(store));
 }
 

@@ -159,24 +159,27 @@ std::vector<Value> AttentionBuilder::backward(const Slots& slots, const Pullback
                   {pullback.output_gradient, expand(pullback.slope, sizes_), expand(pullback.masked_slope, sizes_),
                    expand(pullback.peak, rows()), expand(pullback.log_total, rows()), expand(pullback.delta, rows())});
   const Value factor = expand(pullback.query_factor, rows());
-  std::vector<std::vector<Value>> sums;
-  sums.reserve(pullback.sums.size());
-  for (const Pullback::Sum& sum : pullback.sums)
-    sums.push_back({expand(sum.amount, sizes_), expand(sum.place, sizes_)});
+  std::vector<Collector> collectors;
+  collectors.reserve(pullback.sums.size());
+  for (const ScoreSum& sum : pullback.sums) collectors.emplace_back(s_, sizes_, heads_.width, sum);
   never_store(slots);
 
   const Value by_queries = builder.attention(settings(Pass::ByQueries, slots), operands);
   std::vector<Value> results = {builder.attention_result(by_queries, {Kind::Gradient}, result_like(0), {factor})};
-  for (size_t k = 0; k < sums.size(); ++k)
-    results.push_back(
-        builder.attention_result(by_queries, {Kind::Sums}, dense_f32(s_.place(), {pullback.sums[k].size}), sums[k]));
-  const std::vector<Value> by_keys = gradients_by_keys(slots, std::move(operands), pullback);
-  results.insert(results.begin() + 1, by_keys.begin(), by_keys.end());
+  for (Collector& collector : collectors) collector.join_pass_by_queries(by_queries);
+  for (Collector& collector : collectors) collector.choose_unit();
+  std::ranges::copy(gradients_by_keys(slots, operands, pullback, collectors), std::back_inserter(results));
+  if (std::ranges::any_of(collectors, &Collector::needs_further_pass)) {
+    const Value further = builder.attention(settings(Pass::ByQueries, slots), operands);
+    for (Collector& collector : collectors) collector.join_further_pass(further);
+  }
+  std::ranges::transform(collectors, std::back_inserter(results), &Collector::total);
   return results;
 }
 
 std::vector<Value> AttentionBuilder::gradients_by_keys(const Slots& slots, std::vector<Value> operands,
-                                                       const Pullback& pullback) const {
+                                                       const Pullback& pullback,
+                                                       std::vector<Collector>& collectors) const {
   Builder& builder = s_.builder();
   const Target target = s_.options().target_at(s_.place());
   const Shape heads = {sizes_[0], operands_[1].size(1)};
@@ -203,6 +206,8 @@ std::vector<Value> AttentionBuilder::gradients_by_keys(const Slots& slots, std::
     const Type type = is_summed(position) ? dense_f32(s_.place(), operands[position].sizes()) : result_like(position);
     results.push_back(builder.attention_result(pass, {position == 1 ? Kind::Gradient : Kind::ValueGradient}, type,
                                                {factors[position - 1]}));
+    if (position == 2) break;
+    for (Collector& collector : collectors) collector.join_pass_by_keys(pass);
   }
   for (const int position : {1, 2}) {
     if (is_summed(position)) results[position - 1] = summed_to(results[position - 1], result_like(position).sizes);

@@ -2,6 +2,7 @@
 
 #include "backend/lowering/attention/choice.h"
 #include "backend/lowering/attention/masks.h"
+#include "backend/lowering/attention/sums.h"
 #include "backend/lowering/site.h"
 
 namespace cupola::lowering {
@@ -37,12 +38,6 @@ struct Attended {
 };
 
 struct Pullback {
-  struct Sum {
-    Value amount;
-    Value place;
-    Index size;
-  };
-
   Value output_gradient;
   Value peak;
   Value log_total;
@@ -53,7 +48,7 @@ struct Pullback {
   Value query_factor;
   Value key_factor;
   Value value_factor;
-  std::vector<Sum> sums;
+  std::vector<ScoreSum> sums;
 };
 
 // What they share: collects the nodes of an attention, of the call's first three arguments.
@@ -88,7 +83,8 @@ class AttentionBuilder {
   void never_store(const Slots& slots) const;
   node::Attention settings(node::Attention::Pass pass, const Slots& slots) const;
   const Type& result_like(int position) const;
-  std::vector<Value> gradients_by_keys(const Slots& slots, std::vector<Value> operands, const Pullback& pullback) const;
+  std::vector<Value> gradients_by_keys(const Slots& slots, std::vector<Value> operands, const Pullback& pullback,
+                                       std::vector<Collector>& collectors) const;
 
   const Site& s_;
   Shape sizes_;

@@ -52,6 +52,7 @@ class Growths {
     if (node.maps(Op::Add)) return growths[0] + growths[1];
     if (node.maps(Op::Sub)) return growths[0] - growths[1];
     if (node.maps(Op::Neg)) return -growths[0];
+    if (node.maps(Op::Cast) && x.dtype() == DType::I32 && x.operand(0).dtype() == DType::I64) return growths[0];
     if (std::ranges::any_of(growths, std::identity())) return std::nullopt;
     if (!reindex) return 0;
 

@@ -24,15 +24,6 @@ Value unmoved(Value x) { return x.node().rearranges() ? x.operand(0) : x; }
 // It may join a bias with a mask, which has to stay in sight.
 bool joins(Value x) { return x.node().maps(Op::Add) || x.node().maps(Op::Where) || x.node().maps(Op::Cast); }
 
-// The value once for each place along the axes on which it varies.
-Value without_repeats(Value x) {
-  const AxisSet varying = varying_axes(x);
-  for (int axis = 0; axis < x.rank(); ++axis) {
-    if ((varying >> axis & 1) == 0) x = x.builder().slice(x, axis, 0, 1);
-  }
-  return x;
-}
-
 Value from_table(const Site& s, Value x) {
   never_store_work_for(x);
   const Value diagonals = diagonals_of(x);

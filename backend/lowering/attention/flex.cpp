@@ -118,8 +118,6 @@ std::vector<Value> lower_flex_attention(const Site& s) {
 std::vector<Value> lower_flex_attention_backward(const Site& s) {
   decline_if(s.count() <= kOwners);
   const std::vector<int64_t> owners = s.integers(kOwners);
-  decline_if(!owners.empty() && (s.must_be_ordered() || !s.runs_gpu_kernels()),
-             "Cupola's kernel would add up the gradients of the score function's tensors in an unknown order.");
   const AttentionBuilder attention(s);
   const Value output = attention.like_output(kOutput);
   const Value log_sum_exp = attention.by_row(kLogSumExp);

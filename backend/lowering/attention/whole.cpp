@@ -66,26 +66,22 @@ void spread_nan(Pullback& pullback, Value is_blank, const AttentionBuilder& atte
   pullback.query_factor = where(is_blank, nan, pullback.query_factor);
 }
 
-// The sizes in which the gradients of the scores are collected. Only atomics could add up a broadcast axis there.
-Shape collected_sizes(const Site& s, const Shape& sizes) {
-  Shape own = s.traced(whole::kLearned).sizes;
-  s.require_broadcast(own, sizes);
-  own.insert(own.begin(), sizes.size() - own.size(), 1);
-  for (size_t axis = 0; axis < sizes.size(); ++axis) {
-    if (!(own[axis] == 1) || s.must_be_ordered() || !s.runs_gpu_kernels()) own[axis] = sizes[axis];
+std::vector<ScoreSum> sums_of(const Site& s, const AttentionBuilder& attention) {
+  const Site places = s.list(whole::kPlaces);
+  const Site factors = s.list(whole::kFactors);
+  const Shape sizes = s.shape(whole::kSizes);
+  decline_if(places.count() != std::ssize(sizes) || factors.count() != places.count());
+  const auto for_each_score = [&](const Site& list, int position, DType dtype) {
+    s.require_broadcast(list.traced(position).sizes, attention.sizes());
+    return list.as(position, dtype);
+  };
+  std::vector<ScoreSum> sums;
+  sums.reserve(sizes.size());
+  for (int k = 0; k < places.count(); ++k) {
+    sums.push_back({attention.score_gradients(), for_each_score(places, k, DType::I64), sizes[k],
+                    factors.has(k) ? for_each_score(factors, k, DType::F32) : Value()});
   }
-  return own;
-}
-
-Value learned_gradient(const Site& s, Value collected) {
-  const Shape& own = s.traced(whole::kLearned).sizes;
-  const int missing = collected.rank() - static_cast<int>(own.size());
-  Axes axes;
-  for (int axis = 0; axis < collected.rank(); ++axis) {
-    if ((axis < missing || own[axis - missing] == 1) && !(collected.size(axis) == 1)) axes.push_back(axis);
-  }
-  const bool along_rows = !axes.empty() && axes.back() == collected.rank() - 1;
-  return reshape(axes.empty() ? collected : s.builder().reduce(Fold::Sum, collected, axes, along_rows), own);
+  return sums;
 }
 
 }  // namespace
@@ -98,9 +94,8 @@ std::vector<Value> lower_whole_attention(const Site& s) {
 }
 
 std::vector<Value> lower_whole_attention_backward(const Site& s) {
-  decline_if(s.count() <= whole::kLogTotal || s.results().size() != 4);
+  decline_if(s.count() <= whole::kSizes);
   const AttentionBuilder attention(s);
-  const Shape& sizes = attention.sizes();
   const DotProduct call = call_of(s, attention);
   const Slots slots = all_slots(s, attention, call);
 
@@ -116,18 +111,8 @@ std::vector<Value> lower_whole_attention_backward(const Site& s) {
   pullback.query_factor = pullback.key_factor = set_slopes(pullback, attention, call);
   pullback.value_factor = peak.like(1);
   if (slots.blank_rows_are_nan) spread_nan(pullback, is_blank, attention, call);
-  if (!s.has(whole::kLearned)) {
-    std::vector<Value> results = attention.backward(slots, pullback);
-    results.push_back(s.filled({0}, 0, s.dtype()));
-    return results;
-  }
-
-  const Shape collected = collected_sizes(s, sizes);
-  const Value place = s.iota(collected, address_of(axis_variables(collected), contiguous_strides(collected)));
-  pullback.sums = {{attention.score_gradients(), place, product(collected)}};
-  std::vector<Value> results = attention.backward(slots, pullback);
-  results.back() = learned_gradient(s, reshape(results.back(), collected));
-  return results;
+  pullback.sums = sums_of(s, attention);
+  return attention.backward(slots, pullback);
 }
 
 }  // namespace cupola::lowering

@@ -2,7 +2,6 @@
 // keys holds one tile of them, and sums their gradients transposed, since its scores too have the keys in the lanes.
 #include <algorithm>
 
-#include "ir/strides.h"
 #include "kernels/cpu/attention/tiles.h"
 
 namespace cupola::cpu {
@@ -13,27 +12,13 @@ using Packed = AttentionTiles::Packed;
 constexpr int kKeys = AttentionTiles::kKeys;
 constexpr int kRowsAtOnce = kKeys;  // In the pass by keys.
 
-bool has_place_for_each_score(const AttentionKernel& kernel, const Store& store) {
-  const Index key_head = outer_variable(Outer::KeyHead, kernel.key_heads);
-  const Shape at = {outer_variable(Outer::Batch, kernel.batches),
-                    key_head * kernel.group + outer_variable(Outer::Member, kernel.group),
-                    Index::variable(Role::Loop, kRow, kernel.queries),
-                    Index::variable(Role::Loop, kColumn, kernel.keys)};
-  const Shape sizes = {kernel.batches, kernel.key_heads * kernel.group, kernel.queries, kernel.keys};
-  return store.address == address_of(at, contiguous_strides(sizes));
-}
-
 class Printer {
  public:
   Printer(const AttentionTiles& tiles, AttentionKernel& kernel)
       : tiles_(tiles), out_(tiles.out), kernel_(kernel), backward_(*kernel.backward) {
     for (const int number : backward_.sum_stores) {
       Store& store = kernel.stores[number];
-      const bool by_score = kernel.follows_keys(store);
-      (by_score ? sums_by_score_ : sums_by_row_).push_back(number);
-      // Any other sum keeps the kernel on one thread.
-      if (has_place_for_each_score(kernel, store)) store.update = Update::Distinct;
-      if (!by_score || inputs_of(store).size() == 1) continue;
+      if (inputs_of(store).size() == 1) continue;
       // The place of a hidden score may lie anywhere.
       store.guard = static_cast<ScalarId>(kernel.scalars.size());
       kernel.scalars.push_back({.kind = ScalarKind::Sum, .dtype = DType::Bool});
@@ -47,7 +32,8 @@ class Printer {
     tiles_.declare_packed("keys_across", kKeys, kernel_.width);
     out_.line("{} sums[{}][{}];", tiles_.vector(), block.rows, vectors);
     out_.line("for (idx row = 0; row < held; ++row) LANES({}) sums[row][lane] = {}{{}};", vectors, tiles_.vector());
-    for (const int number : sums_by_row_) out_.line("{} amounts{}[{}] = {{}};", tiles_.vector(), number, block.rows);
+    for (const int number : backward_.row_stores)
+      out_.line("{} amounts{}[{}] = {{}};", tiles_.vector(), number, block.rows);
     pack_rows("first_held", "held");
 
     block.open_tiles(tiles_, [&] {
@@ -66,13 +52,13 @@ class Printer {
     tiles_.store_line(query, kernel_.width, backward_.own_stores, [&](Body& body) {
       body.bind(kernel_.output, {"sums[row][vector]", tiles_.lanes});
     });
-    for (const int number : sums_by_row_) {
+    for (const int number : backward_.row_stores) {
       Body body(out_, {query, 0});
       body.bind(kernel_.stores[number].value, {fmt::format("sum_of_lanes(amounts{}[row])", number), 1});
       body.store({number});
     }
     out_.close();
-    phases.close();
+    tiles_.close_blocks(phases);
   }
 
   void print_by_keys(Phases& phases) {
@@ -104,7 +90,7 @@ class Printer {
     }
     out_.close();
     for (const Gradient& gradient : gradients) store_transposed(gradient);
-    phases.close();
+    tiles_.close_blocks(phases);
   }
 
  private:
@@ -177,12 +163,12 @@ class Printer {
       const std::string slope = unless_hidden(run.is_mixed ? backward_.masked_slope : backward_.slope);
       out_.line("store<4>((f32*)pulls + {}, {});", run.offset, slope);
     }
-    for (const int number : sums_by_row_) {
+    for (const int number : backward_.row_stores) {
       const std::string amount = unless_hidden(kernel_.stores[number].value);
       out_.line("store<4>((f32*)&amounts{0}[strip + row], add(load<{1}, 4>((f32*)&amounts{0}[strip + row]), {2}));",
                 number, lanes, amount);
     }
-    for (const int number : sums_by_score_) {
+    for (const int number : backward_.sum_stores) {
       const Store& store = kernel_.stores[number];
       const std::string amount = out_.fresh("amount");
       out_.line("const auto {} = {};", amount, unless_hidden(store.value));
@@ -214,8 +200,6 @@ class Printer {
   Writer& out_;
   const AttentionKernel& kernel_;
   const AttentionKernel::Backward& backward_;
-  std::vector<int> sums_by_score_;
-  std::vector<int> sums_by_row_;
 };
 
 }  // namespace

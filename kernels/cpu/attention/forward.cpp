@@ -80,7 +80,7 @@ void print_forward(const AttentionTiles& tiles, Phases& phases) {
       kKeys);
   RowBlock::close_tiles(tiles);
   store_rows(tiles);
-  phases.close();
+  tiles.close_blocks(phases);
 }
 
 }  // namespace cupola::cpu

@@ -17,7 +17,6 @@ constexpr int kKeys = AttentionTiles::kKeys;
 // Enough rows to repay packing the keys. Wider ones are fewer, which keeps a block's stack small.
 constexpr int kMostRows = 8 * RowBlock::kStrip;
 constexpr int kWidestWithMostRows = 128;
-constexpr int kScoresInPoint = 2;  // As Phases counts work.
 
 int padded(const AttentionTiles& tiles, int width) { return (tiles.vectors_in(width) + 1) / 2 * 2 * tiles.lanes; }
 
@@ -90,19 +89,6 @@ std::string AttentionTiles::pitch(int width) const { return fmt::format("{} / kF
 std::string AttentionTiles::scale() const {
   const auto in_base_2 = static_cast<float>(kernel.settings.scale.value_or(1) * std::numbers::log2e);
   return fmt::format("bits_as<f32>(u32({}))", out.number(std::bit_cast<uint32_t>(in_base_2)));
-}
-
-Index AttentionTiles::open_blocks(Phases& phases, const Index& blocks, const Index& scores_in_block) const {
-  const Shape grid = {kernel.batches, kernel.key_heads, blocks};
-  const Index number = phases.open(product(grid), scores_in_block * kScoresInPoint);
-  const std::vector<Index> at = unflatten(number, grid, all_axes(3));
-  out.line("constexpr int kFactors = kInWord<{}>;", name_of(kernel.dtype()));
-  out.line("const idx batch = {};", out.text(at[0]));
-  out.line("const idx key_head = {};", out.text(at[1]));
-  declare_fault(out);
-  // A thread takes neighbouring blocks, and under a causal mask one end has the most work. So they come from both ends.
-  out.line("const idx turn = {};", out.text(at[2]));
-  return out.define("own", blocks, fmt::format("turn % 2 == 0 ? turn / 2 : {} - turn / 2", out.text(blocks - 1)));
 }
 
 Index AttentionTiles::place_row(std::string_view row) const {

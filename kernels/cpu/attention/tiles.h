@@ -39,8 +39,9 @@ struct AttentionTiles {
   // C++ for what takes a slot to base 2.
   std::string scale() const;
 
-  // Opens the phase, in which each head has so many blocks, and gives the block's number among those.
+  // In blocks.cpp. Opens the phase, in which each head has so many blocks, and gives the block's number among those.
   Index open_blocks(Phases& phases, const Index& blocks, const Index& scores_in_block) const;
+  void close_blocks(Phases& phases) const;
   // Declares `member`, and gives the query.
   Index place_row(std::string_view row) const;
 

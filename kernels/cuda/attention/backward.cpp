@@ -9,10 +9,7 @@ enum Statistic : uint8_t { kPeak, kLogTotal, kDelta };
 class Printer {
  public:
   Printer(Writer& out, const AttentionKernel& kernel, const TiledAttention& schedule)
-      : out_(out), kernel_(kernel), backward_(*kernel.backward), tiles_(place_block(out, kernel, schedule)) {
-    for (const int number : backward_.sum_stores)
-      (kernel.follows_keys(kernel.stores[number]) ? sums_by_score_ : sums_by_row_).push_back(number);
-  }
+      : out_(out), kernel_(kernel), backward_(*kernel.backward), tiles_(place_block(out, kernel, schedule)) {}
 
   Printed print() && {
     std::string early = out_.take_lines();
@@ -27,14 +24,15 @@ class Printer {
       out_.line("f32 value_gradients[{}] = {{}};", sums_in_thread(tiles_, kernel_.value_width));
       sums.push_back({"value_gradients", "scores", true});
     }
-    for (const int number : sums_by_row_) out_.line("f32 amounts{}[2] = {{}};", number);
+    declare_sums(tiles_);
 
     const Index first_line = open_tile_loop(tiles_);
     multiply_lines(tiles_, kernel_.needs_score_gradients());
     if (kernel_.is_by_keys()) out_.line("const f32* const statistics = {};", statistics_at(tiles_, "stage"));
-    for_each_score(tiles_, first_line, sums_by_score_.empty(), false,
-                   [&](const ScorePlace& place) { differentiate(place); });
+    start_sums_of_tile(tiles_);
+    for_each_score(tiles_, first_line, false, [&](const ScorePlace& place) { differentiate(place); });
     for (const WeightedSum& sum : sums) round_weights(tiles_, sum.weights);
+    finish_sums_of_tile(tiles_, first_line);
     add_lines(tiles_, sums);
     out_.close();
 
@@ -103,37 +101,25 @@ class Printer {
 
     body.bind(backward_.score_gradient, {"gradient", lanes});
     // A slot's derivative may be infinite or NaN where it is hidden.
-    const auto unless_hidden = [&](ScalarId id) {
-      const std::string value = fmt::format("get({}, lane)", body.vector(id));
-      return id == backward_.score_gradient ? value
-                                            : fmt::format("(get(score, lane) == minus_infinity() ? 0 : {})", value);
-    };
-    if (!backward_.own_stores.empty())
-      out_.line("LANES({}) pulls[own + lane] = {};", lanes,
-                unless_hidden(place.is_mixed ? backward_.masked_slope : backward_.slope));
-    for (const int number : sums_by_row_)
-      out_.line("LANES({}) amounts{}[half] += {};", lanes, number, unless_hidden(kernel_.stores[number].value));
-    if (sums_by_score_.empty()) return;
-    out_.open("if (get(score, 0) != minus_infinity() && {})", exists(tiles_.own_row(out_.variable("half", 2))));
-    Body(out_, body.points(), &body).store(sums_by_score_);
-    out_.close();
+    if (!backward_.own_stores.empty()) {
+      const ScalarId slope = place.is_mixed ? backward_.masked_slope : backward_.slope;
+      out_.line(
+          "LANES({}) pulls[own + lane] = {}get({}, lane);", lanes,
+          slope == backward_.score_gradient ? "" : "get(score, lane) == minus_infinity() ? 0 : ", body.vector(slope));
+    }
+    if (backward_.row_stores.empty() && backward_.sum_stores.empty()) return;
+    take_amounts(tiles_, body,
+                 "get(score, lane) != minus_infinity() && " + exists(tiles_.own_row(out_.variable("half", 2))));
   }
 
   void store_rows() {
     const Index row = open_halves();
-    for (const int number : sums_by_row_)
-      out_.line("LANES(2) amounts{0}[half] += f32_from(shuffle_xor(f32_bits(amounts{0}[half]), 1 << lane));", number);
+    finish_sums_of_row(tiles_);
     out_.line("if (!({})) continue;", exists(row));
     const Index position = tiles_.position_of(row);
     store_sums("gradients", kernel_.output, backward_.own_stores, position, kernel_.width);
     store_sums("value_gradients", backward_.value_gradient, backward_.value_stores, position, kernel_.value_width);
-    for (const int number : sums_by_row_) {
-      out_.open("if (pair == 0)");
-      Body body(out_, {position, 0});
-      body.bind(kernel_.stores[number].value, {fmt::format("literal(amounts{}[half])", number), 1});
-      body.store({number});
-      out_.close();
-    }
+    store_row_sums(tiles_, position);
     out_.close();
   }
 
@@ -153,8 +139,6 @@ class Printer {
   const AttentionKernel& kernel_;
   const AttentionKernel::Backward& backward_;
   AttentionTiles tiles_;
-  std::vector<int> sums_by_score_;
-  std::vector<int> sums_by_row_;
 };
 
 }  // namespace

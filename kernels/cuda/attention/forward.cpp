@@ -51,7 +51,7 @@ class Printer {
   void take_tiles() {
     const Index first_key = open_tile_loop(tiles_);
     multiply_lines(tiles_, false);
-    for_each_score(tiles_, first_key, true, true, [&](const ScorePlace& place) {
+    for_each_score(tiles_, first_key, true, [&](const ScorePlace& place) {
       out_.line("LANES({}) scores[own + lane] = {};", place.body.points().lanes, place.score);
     });
     if (is_half(kernel_.dtype()) && !kernel_.has_dropout()) {

@@ -42,6 +42,13 @@ void wait_for_block(const AttentionTiles& tiles, int pending_commits) {
   tiles.out.line("sync_block();");
 }
 
+// Then a head's sequences run side by side, and find its sums in L2.
+bool sequences_share_sums(const AttentionKernel& kernel) {
+  return kernel.backward && std::ranges::any_of(kernel.backward->sum_stores, [&](int number) {
+           return !uses(kernel.stores[number].address, Role::Outer, static_cast<int>(Outer::Batch));
+         });
+}
+
 struct LineProduct {
   std::string_view name;
   int width;
@@ -88,7 +95,8 @@ AttentionTiles place_block(Writer& out, const AttentionKernel& kernel, const Til
   const std::vector<Index> at = unflatten(out.define("block", tiles.blocks(), "block_index()"),
                                           {tiles.bundles(), row_tiles, schedule.splits}, {0, 1, 2});
   if (schedule.kept.empty()) {
-    tiles.head = place_head(tiles, at[0]);
+    const Index by_heads = at[0] % kernel.batches * kernel.key_heads + at[0] / kernel.batches;
+    tiles.head = place_head(tiles, sequences_share_sums(kernel) ? by_heads : at[0]);
   } else {
     out.define("key_head", kernel.key_heads, out.text(at[0] % kernel.key_heads));
     // As a parameter, it lets batches of different sizes share their text.

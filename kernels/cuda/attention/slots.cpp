@@ -50,7 +50,6 @@ Points open_table_loops(const AttentionTiles& tiles, const Index& first_line) {
 struct Sweep {
   ScalarId slot;
   bool is_mixed;
-  bool pairs;
 };
 
 void sweep_scores(const AttentionTiles& tiles, const Index& first_line, const Sweep& sweep,
@@ -58,7 +57,7 @@ void sweep_scores(const AttentionTiles& tiles, const Index& first_line, const Sw
   Writer& out = tiles.out;
   const int steps = tiles.lines_in_warp() / 8;
   const bool may_be_ragged = sweep.is_mixed && tiles.has_ragged_tile();
-  const int lanes = sweep.pairs && !(may_be_ragged && tiles.length().known_multiple() % 2 != 0) ? 2 : 1;
+  const int lanes = may_be_ragged && tiles.length().known_multiple() % 2 != 0 ? 1 : 2;
   out.hold_faults();
   out.line("UNROLL({})", 4 * steps / lanes);
   out.open("for (int own = 0; own < {}; own += {})", 4 * steps, lanes);
@@ -103,7 +102,7 @@ void define_look(const AttentionTiles& tiles) {
   out.close(";");
 }
 
-void for_each_score(const AttentionTiles& tiles, const Index& first_line, bool pairs, bool changes_only,
+void for_each_score(const AttentionTiles& tiles, const Index& first_line, bool changes_only,
                     const std::function<void(const ScorePlace&)>& print) {
   Writer& out = tiles.out;
   const AttentionKernel& kernel = tiles.kernel;
@@ -112,17 +111,17 @@ void for_each_score(const AttentionTiles& tiles, const Index& first_line, bool p
                             tiles.has_ragged_tile();
   if (may_be_mixed) {
     out.open("if (is_mixed)");
-    sweep_scores(tiles, first_line, {kernel.masked, true, pairs}, print);
+    sweep_scores(tiles, first_line, {kernel.masked, true}, print);
   }
   if (!changes_only || kernel.score != kernel.product) {
     if (may_be_mixed) out.otherwise();
-    sweep_scores(tiles, first_line, {kernel.score, false, pairs}, print);
+    sweep_scores(tiles, first_line, {kernel.score, false}, print);
   }
   if (may_be_mixed) out.close();
 }
 
 void drop_weights(const AttentionTiles& tiles, const Index& first_line) {
-  sweep_scores(tiles, first_line, {tiles.kernel.product, true, true}, [&](const ScorePlace& place) {
+  sweep_scores(tiles, first_line, {tiles.kernel.product, true}, [&](const ScorePlace& place) {
     const std::string dropout = place.body.vector(tiles.kernel.dropout);
     tiles.out.line("LANES({}) scores[own + lane] *= get({}, lane);", place.body.points().lanes, dropout);
   });

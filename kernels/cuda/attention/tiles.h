@@ -104,12 +104,22 @@ struct ScorePlace {
   std::string score;  // C++ for each lane's, which is minus infinity past the tile's end.
   bool is_mixed = false;
 };
-// Prints a loop over the thread's `scores` for tiles that are mixed, and one for the others. Without `pairs` they go
-// one by one. With `changes_only`, a loop is left out if its slot is just the product.
-void for_each_score(const AttentionTiles& tiles, const Index& first_line, bool pairs, bool changes_only,
+// Prints a loop over the thread's `scores` for tiles that are mixed, and one for the others. With
+// `changes_only`, a loop is left out if its slot is just the product.
+void for_each_score(const AttentionTiles& tiles, const Index& first_line, bool changes_only,
                     const std::function<void(const ScorePlace&)>& print);
 // Multiplies the weights in `scores` by the dropout.
 void drop_weights(const AttentionTiles& tiles, const Index& first_line);
+
+// In sums.cpp, for a backward pass's row_stores and sum_stores. They are called in this order.
+void declare_sums(const AttentionTiles& tiles);
+void start_sums_of_tile(const AttentionTiles& tiles);
+// `is_seen` is C++ for whether the lane's score counts.
+void take_amounts(const AttentionTiles& tiles, Body& body, std::string_view is_seen);
+void finish_sums_of_tile(const AttentionTiles& tiles, const Index& first_line);
+// These two are for the row number `half`. All threads call the first, whether they have such a row or not.
+void finish_sums_of_row(const AttentionTiles& tiles);
+void store_row_sums(const AttentionTiles& tiles, const Index& query);
 
 Printed print_forward(Writer& out, const AttentionKernel& kernel, const TiledAttention& schedule);
 Printed print_backward(Writer& out, const AttentionKernel& kernel, const TiledAttention& schedule);

@@ -170,6 +170,9 @@ template <class T> INLINE T* scratch(void* memory) { return static_cast<T*>(memo
 template <class T> INLINE void accumulate(T* pointer, T x) { atomicAdd(pointer, x); }
 INLINE void accumulate(i64* pointer, i64 x) { atomicAdd(reinterpret_cast<u64*>(pointer), u64(x)); }
 
+//: set_bits
+INLINE void set_bits(i64* pointer, u64 bits) { atomicOr(reinterpret_cast<u64*>(pointer), bits); }
+
 //: accumulate_four
 // 16 aligned bytes of global memory, each float atomically. It needs sm_90.
 INLINE void accumulate_four(f32* pointer, const f32* x) {

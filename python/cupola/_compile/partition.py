@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
 from cupola import _C
+from cupola._compile.bias_gradients import sum_inside_attention
 from cupola._compile.checkpoints import replay_random_calls, reveal_operators
 from cupola._compile.cudnn_attention import settle_gradient_layouts
 from cupola._compile.functionalized import wrappers_in
@@ -37,6 +38,7 @@ def partition(
     remove_aliases(joint.graph)
     drop_copies_of_outputs(joint.graph)
     permute_instead_of_transposing(joint.graph)
+    sum_inside_attention(joint.graph)
     select_instead_of_scattering(joint.graph)
     skip_one_hot_sums(joint.graph)
     drop_unread_running_statistics(joint.graph)

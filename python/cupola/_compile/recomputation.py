@@ -21,6 +21,7 @@ INLINED = {
     *(aten.cat, aten.stack, aten.index, aten.embedding, aten.constant_pad_nd, aten.lift_fresh_copy),
     *(aten.slice_scatter, aten.copy, aten.empty, aten.new_empty, aten.zeros, aten.new_zeros, aten.repeat),
     *(aten.ones, aten.new_ones, aten.full, aten.full_like, aten.zeros_like, aten.tril, aten.triu),
+    *(aten.index_select, aten.gather, aten.flip),
 }
 MOST_INLINED = 100
 
@@ -42,7 +43,8 @@ def recompute_masks(graph: Graph, saved: SavedTensors | None) -> None:
     for call in graph.find_nodes(op="call_function", target=whole_attention.BACKWARD):
         arguments: Any = call.args
         scores = hint_of(example(arguments[0]).shape[2] * example(arguments[1]).shape[2])
-        for mask in filter(None, arguments[whole_attention.MASKS]):
+        places, factors, _ = arguments[whole_attention.WANTED_SUMS]
+        for mask in filter(None, (*arguments[whole_attention.MASKS], *places, *factors)):
             work, sources = _making_of(mask, scores)
             kept_for_it = (x for x in sources if _elements_of(x) >= scores and not (saved and saved.is_free(x)))
             if sum(map(bytes_of, kept_for_it)) <= bytes_of(mask):

@@ -20,6 +20,8 @@ from cupola._compile.saved_tensors import memories
 
 FORWARD, BACKWARD = torch.ops.cupola.attention.default, torch.ops.cupola.attention_backward.default
 MASKS = slice(3, 5)  # Among the arguments of both.
+WANTED_SUMS = slice(16, 19)  # The places, the factors and the sizes, among the arguments of the second.
+VECTORS = 3  # Among its results.
 # They pass a gradient on as it is, apart from adding up what they broadcast.
 KEEPING_GRADIENTS = {"to", "type", "type_as", "float", "half", "bfloat16", "contiguous", "clone", "expand", "expand_as"}
 
@@ -56,7 +58,7 @@ def attend(result: Tensor, query: Any, key: Any, value: Any, scoring: Scoring) -
     masks = [None if x is None else x.detach().clone() for x in (scoring.mask, scoring.filled)]
     seed = torch.rand_like(query.new_empty(2, dtype=torch.float32)) if scoring.dropout else None
     numbers = scoring.scale, scoring.cap, scoring.dropout, scoring.is_causal, scoring.as_written
-    output = FORWARD(*operands, *masks, scoring.learned, seed, scoring.gains, *numbers, order)[0]
+    output = FORWARD(*operands, *masks, seed, scoring.gains, *numbers, scoring.learned, order)[0]
     return output.squeeze(0) if is_flat else output
 
 
@@ -112,26 +114,26 @@ def _fake_forward(query: Tensor, _key: Tensor, value: Tensor, *others: Any) -> t
     return output, query.new_empty(rows, dtype=torch.float32), query.new_empty(rows, dtype=torch.float32)
 
 
-def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    query, key, value, _, _, learned, *_ = arguments
-    of_learned = query.new_empty(0) if learned is None else learned.new_empty(learned.shape)
-    return *map(torch.empty_like, (query, key, value)), of_learned
+def _fake_backward(*arguments: Any) -> tuple[Any, ...]:
+    sums = [arguments[0].new_empty(size, dtype=torch.float32) for size in arguments[-1]]
+    return *map(torch.empty_like, arguments[:3]), sums
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    query, key, value, mask, filled, learned, seed, gains, *ctx.numbers, _ = inputs
+    query, key, value, mask, filled, seed, gains, *ctx.numbers, learned, _ = inputs
     ctx.learned = None if learned is None else (learned.shape, learned.dtype)
     ctx.save_for_backward(query, key, value, mask, filled, seed, gains, *output)
     ctx.mark_non_differentiable(*output[1:])
 
 
 def _differentiate(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    query, key, value, mask, filled, seed, gains, *outputs = ctx.saved_tensors
-    learned = ctx.learned and query.new_zeros((), dtype=ctx.learned[1]).expand(ctx.learned[0])
-    *of_operands, of_learned = BACKWARD(
-        query, key, value, mask, filled, learned, seed, gains, *ctx.numbers, gradient, *outputs
-    )
-    return *of_operands, None, None, of_learned if ctx.learned else None, *[None] * (len(ctx.numbers) + 3)
+    *operands, output, peak, log_total = ctx.saved_tensors
+    wanted: tuple[list[Any], ...] = [], [], []
+    if ctx.learned:
+        shape, dtype = ctx.learned
+        wanted = [torch.arange(math.prod(shape), device=gradient.device).view(shape)], [None], [math.prod(shape)]
+    *of_operands, sums = BACKWARD(*operands, *ctx.numbers, gradient, output, peak, log_total, *wanted)
+    return *of_operands, *[None] * (4 + len(ctx.numbers)), sums[0].view(shape).to(dtype) if sums else None, None
 
 
 torch.library.register_fake(FORWARD, _fake_forward)

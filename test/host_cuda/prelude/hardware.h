@@ -151,6 +151,7 @@ template <class T> INLINE T* scratch(void* memory) {
 
 // Only one thread runs at a time.
 template <class T> INLINE void accumulate(T* pointer, T x) { *pointer += x; }
+INLINE void set_bits(i64* pointer, u64 bits) { *pointer |= bits; }
 #if ARCHITECTURE >= 90
 INLINE void accumulate_four(f32* pointer, const f32* x) {
   machine->check_alignment(pointer, 16);

@@ -106,12 +106,12 @@ def training(program: Callable[..., Tensor], operands: Sequence[Tensor], gradien
 
 
 def assert_gradients_near(
-    ours: Callable[..., Tensor], wanted: Callable[..., Tensor], operands: Sequence[Tensor]
+    ours: Callable[..., Tensor], wanted: Callable[..., Tensor], operands: Sequence[Tensor], fp32_error: float = 1e-6
 ) -> None:
     """`wanted` is given float64."""
     query, _, value, *_ = operands
     gradient = torch.randn(*query.shape[:-1], value.shape[-1]).to(query)
-    epsilon = max(torch.finfo(query.dtype).eps, 1e-6)
+    epsilon = max(torch.finfo(query.dtype).eps, fp32_error)
     pairs = zip(
         training(ours, operands, gradient), training(wanted, [x.double() for x in operands], gradient), strict=True
     )
