@@ -107,7 +107,6 @@ class Fusion {
                     r_.cast(r_.view(attention_.value), dtype_),
                     given(mask_),
                     given(filled_),
-                    {},
                     given(seed),
                     given(gains_),
                     {scale_},
@@ -115,6 +114,7 @@ class Fusion {
                     {attention_.dropout},
                     {false},
                     {true},
+                    {},
                     list_of({0, 1, 2, 3})},
                    dense_type(query_, sizes));
   }

@@ -65,6 +65,7 @@ struct AttentionKernel : KernelBody {
   bool needs_score_gradients() const {
     return backward && !(backward->own_stores.empty() && backward->row_stores.empty() && backward->sum_stores.empty());
   }
+  bool has_sums() const { return backward && !backward->sum_stores.empty(); }
   bool has_dropout() const {
     return scalars[dropout].kind != ScalarKind::Literal || scalars[dropout].literal.real != 1;
   }

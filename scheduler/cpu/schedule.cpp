@@ -144,8 +144,8 @@ MatmulSchedule schedule_for(const MatmulKernel& kernel, const Target& target, Si
                      .period = std::min(packing.across ? packing.features : packing.columns, kCpuLongestPeriod)};
 }
 
-AttentionSchedule schedule_for(const AttentionKernel& /*kernel*/, const Target& target, Sizes /*sizes*/) {
-  return BlockedAttention{floats_in_vector(target)};
+AttentionSchedule schedule_for(const AttentionKernel& kernel, const Target& target, Sizes sizes) {
+  return BlockedAttention{floats_in_vector(target), classes_of_blocks(kernel, sizes)};
 }
 
 }  // namespace cpu

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include <variant>
@@ -81,11 +82,18 @@ using MatmulSchedule = std::variant<PanelMatmul, TiledMatmul>;
 
 // A block holds some rows, and takes the blocks of the other side that those need one after another.
 struct BlockedAttention {
+  static constexpr int kEach = 0;
+
   int vector = 1;
+  // The batches, the key heads and a head's blocks each fall into so many classes, by their remainder, or kEach into
+  // its own. The blocks of a class may add to one place, so they take turns on one thread.
+  std::array<int, 3> classes = {};
   bool operator==(const BlockedAttention&) const = default;
 };
 
 using AttentionSchedule = std::variant<BlockedAttention>;
+
+std::array<int, 3> classes_of_blocks(const AttentionKernel& kernel, Sizes sizes);
 
 LoopSchedule schedule_for(const LoopKernel& kernel, const Target& target, Sizes sizes);
 MatmulSchedule schedule_for(const MatmulKernel& kernel, const Target& target, Sizes sizes);

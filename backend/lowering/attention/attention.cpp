@@ -18,6 +18,7 @@ constexpr Bounds kFoldedScales = {0x1p-10, 0x1p4};
 // A GPU's registers hold the gradients of this many elements of a key and its value, which go in runs of 64.
 constexpr int64_t kMostElementsAtOnce = 256;
 constexpr int64_t kRun = 64;
+constexpr int64_t kPiece = 8;
 constexpr int64_t kKeysInBlock = 128;
 
 Type dense_f32(Place place, const Shape& sizes) {
@@ -32,6 +33,8 @@ Value for_each_member(Value x, int64_t group) {
   at[1] = at[1] / group;
   return x.builder().reindex(x, sizes, at);
 }
+
+Value cut_to(Value lines, int64_t width) { return lines.builder().slice(lines, 3, 0, width); }
 
 // Adds up the batches and the heads that share a key or a value.
 Value summed_to(Value x, const Shape& sizes) {
@@ -84,7 +87,26 @@ AttentionBuilder::AttentionBuilder(const Site& s) : s_(s) {
   operands_ = {expand(s.tensor(0), {query[0], sizes_[1], query[2], width}),
                expand(s.tensor(1), {query[0], key_heads, key[2], width}),
                expand(s.tensor(2), {query[0], key_heads, key[2], value_width})};
+  for (Value& operand : operands_) operand = padded(operand);
   first_ = s.builder().graph().size();
+}
+
+Type AttentionBuilder::padded(Type lines) const {
+  const int64_t width = value_of(s_, lines.sizes[3]);
+  if (!s_.runs_gpu_kernels() || width % kPiece == 0) return lines;
+  lines.sizes[3] = ceil_div(width, kPiece) * kPiece;
+  return {ValueKind::Tensor, lines.dtype, lines.place, lines.sizes, contiguous_strides(lines.sizes)};
+}
+
+Value AttentionBuilder::padded(Value lines) const {
+  Shape zeros = lines.sizes();
+  zeros[3] = padded(lines.node().type).sizes[3] - zeros[3];
+  if (zeros[3] == 0) return lines;
+  const Value whole = s_.builder().concat({lines, expand(lines.like(0), zeros)}, 3);
+  if (!has_few_queries()) return s_.values().stored(whole);
+  // A copy would take all of a cache, filled or not.
+  s_.builder().never_store(whole);
+  return whole;
 }
 
 bool AttentionBuilder::has_few_queries() const { return is_at_most(s_, sizes_[2] * group_, kMostFewRows); }
@@ -140,8 +162,11 @@ Attended AttentionBuilder::forward(const Slots& slots) const {
   const auto statistic = [&](Kind kind) {
     return builder.attention_result(attention, {kind}, dense_f32(s_.place(), rows()));
   };
-  return {builder.attention_result(attention, {Kind::Output}, s_.result()), statistic(Kind::LogSumExp),
-          statistic(Kind::Peak), statistic(Kind::LogTotal)};
+  const Type output = padded(s_.result());
+  Attended attended = {builder.attention_result(attention, {Kind::Output}, output), statistic(Kind::LogSumExp),
+                       statistic(Kind::Peak), statistic(Kind::LogTotal)};
+  if (output.sizes != s_.result().sizes) attended.output = cut_to(attended.output, heads_.value_width);
+  return attended;
 }
 
 const Type& AttentionBuilder::result_like(int position) const {
@@ -155,9 +180,9 @@ const Type& AttentionBuilder::result_like(int position) const {
 std::vector<Value> AttentionBuilder::backward(const Slots& slots, const Pullback& pullback) const {
   Builder& builder = s_.builder();
   std::vector<Value> operands = operands_with(slots);
-  operands.insert(operands.end(),
-                  {pullback.output_gradient, expand(pullback.slope, sizes_), expand(pullback.masked_slope, sizes_),
-                   expand(pullback.peak, rows()), expand(pullback.log_total, rows()), expand(pullback.delta, rows())});
+  operands.insert(operands.end(), {padded(pullback.output_gradient), expand(pullback.slope, sizes_),
+                                   expand(pullback.masked_slope, sizes_), expand(pullback.peak, rows()),
+                                   expand(pullback.log_total, rows()), expand(pullback.delta, rows())});
   const Value factor = expand(pullback.query_factor, rows());
   std::vector<Collector> collectors;
   collectors.reserve(pullback.sums.size());
@@ -165,13 +190,18 @@ std::vector<Value> AttentionBuilder::backward(const Slots& slots, const Pullback
   never_store(slots);
 
   const Value by_queries = builder.attention(settings(Pass::ByQueries, slots), operands);
-  std::vector<Value> results = {builder.attention_result(by_queries, {Kind::Gradient}, result_like(0), {factor})};
+  std::vector<Value> results = {
+      builder.attention_result(by_queries, {Kind::Gradient}, padded(result_like(0)), {factor})};
   for (Collector& collector : collectors) collector.join_pass_by_queries(by_queries);
   for (Collector& collector : collectors) collector.choose_unit();
   std::ranges::copy(gradients_by_keys(slots, operands, pullback, collectors), std::back_inserter(results));
   if (std::ranges::any_of(collectors, &Collector::needs_further_pass)) {
     const Value further = builder.attention(settings(Pass::ByQueries, slots), operands);
     for (Collector& collector : collectors) collector.join_further_pass(further);
+  }
+  for (int position = 0; position < 3; ++position) {
+    const int64_t width = position == 2 ? heads_.value_width : heads_.width;
+    if (value_of(s_, results[position].size(3)) != width) results[position] = cut_to(results[position], width);
   }
   std::ranges::transform(collectors, std::back_inserter(results), &Collector::total);
   return results;
@@ -203,14 +233,16 @@ std::vector<Value> AttentionBuilder::gradients_by_keys(const Slots& slots, std::
   Value pass;
   for (const int position : {1, 2}) {
     if (!pass || !fits) pass = builder.attention(settings(Pass::ByKeys, slots), operands);
-    const Type type = is_summed(position) ? dense_f32(s_.place(), operands[position].sizes()) : result_like(position);
+    const Type type =
+        is_summed(position) ? dense_f32(s_.place(), operands[position].sizes()) : padded(result_like(position));
     results.push_back(builder.attention_result(pass, {position == 1 ? Kind::Gradient : Kind::ValueGradient}, type,
                                                {factors[position - 1]}));
     if (position == 2) break;
     for (Collector& collector : collectors) collector.join_pass_by_keys(pass);
   }
   for (const int position : {1, 2}) {
-    if (is_summed(position)) results[position - 1] = summed_to(results[position - 1], result_like(position).sizes);
+    if (is_summed(position))
+      results[position - 1] = summed_to(results[position - 1], padded(result_like(position)).sizes);
   }
   return results;
 }

@@ -79,6 +79,9 @@ class AttentionBuilder {
   std::vector<Value> backward(const Slots& slots, const Pullback& pullback) const;
 
  private:
+  // A GPU's kernels take lines in whole pieces. These fill them up with zeros.
+  Value padded(Value lines) const;
+  Type padded(Type lines) const;
   std::vector<Value> operands_with(const Slots& slots) const;
   void never_store(const Slots& slots) const;
   node::Attention settings(node::Attention::Pass pass, const Slots& slots) const;

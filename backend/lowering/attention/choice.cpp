@@ -8,7 +8,6 @@ namespace cupola::lowering {
 namespace {
 
 constexpr int64_t kWidest = 256;
-constexpr int64_t kWidthStep = 8;
 // In F32, wider heads need the shared memory of a data-centre GPU.
 constexpr int64_t kWidestInLittleMemory = 128;
 constexpr int kLittleMemory = 128 << 10;
@@ -47,8 +46,6 @@ std::string_view obstacle_to_attention(const LoweringOptions& options, const Att
   if (heads.place.is_cpu() && !options.cpu_kernels) return "There is no C++ compiler to build CPU kernels with.";
   const Target target = options.target_at(heads.place);
   if (!target.is_cuda) return "";
-  if (heads.width % kWidthStep != 0 || heads.value_width % kWidthStep != 0)
-    return "On a GPU, Cupola's attention takes widths that are multiples of 8.";
   if (target.architecture < 80) return "Cupola's attention needs a GPU from sm_80 on.";
   if (heads.dtype == DType::F32 && widest > kWidestInLittleMemory && target.shared_bytes() < kLittleMemory)
     return "This GPU has too little shared memory for float32 heads that are wider than 128.";

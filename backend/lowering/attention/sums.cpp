@@ -1,5 +1,9 @@
 #include "backend/lowering/attention/sums.h"
 
+#include <algorithm>
+#include <bit>
+#include <utility>
+
 #include "backend/lowering/assumptions.h"
 #include "backend/lowering/attention/diagonals.h"
 #include "backend/lowering/attention/distance_bias.h"
@@ -14,13 +18,14 @@ using Kind = node::AttentionResult::Kind;
 
 enum Axis : uint8_t { kBatch, kHead, kQuery, kKey };
 
-// Pairs spare each sequence its look-ups. They may take about as much memory as the operands and their gradients.
-constexpr int64_t kMostPairsForElementOfQuery = 4;
+// Pairs spare each sequence its look-ups. Their limit keeps memory linear in the length.
+constexpr int64_t kMostPairsForElementOfQuery = 8;
 // A small collection has copies. On a GPU they keep atomics from queueing, and on the CPU they give threads their own.
 constexpr int64_t kCopiesByBatch = 16;
+constexpr int64_t kFewestSequencesForPairs = 4;  // In each copy.
 constexpr int64_t kCopiesByQuery = 32;
 constexpr int64_t kMostCopiedOnGpu = 1 << 18;
-constexpr int64_t kMostCopiedOnCpu = 1 << 21;
+constexpr int64_t kMostCopiedOnCpu = 1 << 20;
 
 bool needs_fixed_point(const Site& s) { return s.options().deterministic && s.runs_gpu_kernels(); }
 
@@ -55,6 +60,7 @@ Collector::Collector(const Site& s, const Shape& scores, int64_t width, const Sc
       scores_(scores),
       sum_{expand(sum.amount, scores), expand(sum.place, scores), sum.size,
            sum.factor ? expand(sum.factor, scores) : Value()},
+      is_in_order_(counts_through(without_repeats(sum.place), sum.size)),
       form_(choose_form(width)) {
   if (sum_.factor) never_store_work_for(sum_.factor);
   if (sum_.factor && (form_ != Form::Pairs || (varying_axes(sum_.factor) & ~varying_axes(sum_.place)) != 0))
@@ -71,8 +77,8 @@ Collector::Form Collector::choose_form(int64_t width) const {
   if ((varying >> kKey & 1) == 0) return Form::Queries;
   if ((varying >> kQuery & 1) == 0) return Form::Keys;
   if (follows_distance(sum_.place)) return Form::Diagonals;
+  if (is_in_order_) return Form::Pairs;
   const Value places = without_repeats(sum_.place);
-  if (counts_through(places, sum_.size)) return Form::Pairs;
   const Index pairs = product(places.sizes());
   const Index room = product(scores_) / scores_[kKey] * width * kMostPairsForElementOfQuery;
   const bool gains = places.sizes() != scores_ && value_of(s_, pairs) > value_of(s_, sum_.size);
@@ -99,8 +105,9 @@ void Collector::lay_out() {
     slot_ = sum_.place;
     if (s_.runs_gpu_kernels()) copy_along(kKey, kCopiesByQuery);
   }
-  copy_along(kBatch, std::min(scores_[kBatch].constant().value_or(kCopiesByBatch), kCopiesByBatch));
-  if (form_ == Form::Pairs || !s_.runs_gpu_kernels()) copy_along(kHead, scores_[kHead]);
+  const int64_t sequences = value_of(s_, scores_[kBatch]) / (form_ == Form::Pairs ? kFewestSequencesForPairs : 1);
+  copy_along(kBatch, static_cast<int64_t>(std::bit_floor<uint64_t>(std::clamp<int64_t>(sequences, 1, kCopiesByBatch))));
+  if (form_ == Form::Places && (varying_axes(sum_.place) >> kHead & 1) == 0) copy_along(kHead, scores_[kHead]);
 }
 
 Value Collector::sums_of(Value pass) const {
@@ -149,7 +156,7 @@ Value Collector::at_places(Value collected, Value places) const {
   places = without_repeats(places);
   Value amounts = summed_over_repeats(collected, places.sizes());
   if (sum_.factor) amounts = times(amounts, without_repeats(sum_.factor));
-  if (counts_through(places, sum_.size)) return reshape(amounts, {sum_.size});
+  if (is_in_order_) return reshape(amounts, {sum_.size});
   if (needs_fixed_point(s_)) return FixedPoint::scattered(s_, amounts, places, sum_.size);
   return s_.builder().scatter(s_.filled({sum_.size}, 0, DType::F32), amounts, {indirect(0, sum_.size)}, {places},
                               Update::Add);

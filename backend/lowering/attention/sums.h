@@ -40,7 +40,8 @@ class Collector {
 
   const Site& s_;
   Shape scores_;
-  ScoreSum sum_;  // It keeps a factor only if that is left for the second step.
+  ScoreSum sum_;      // It keeps a factor only if that is left for the second step.
+  bool is_in_order_;  // The places count through the vector, apart from their repeats.
   Form form_;
   Shape sizes_;  // These two are as in node::AttentionResult.
   Value slot_;

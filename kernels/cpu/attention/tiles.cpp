@@ -191,7 +191,7 @@ void RowBlock::close_tiles(const AttentionTiles& tiles) {
 }  // namespace cpu
 
 void print_attention(Writer& out, AttentionKernel& kernel, const cpu::BlockedAttention& schedule, Phases& phases) {
-  const cpu::AttentionTiles tiles{out, kernel, schedule.vector};
+  const cpu::AttentionTiles tiles{out, kernel, schedule.vector, schedule.classes};
   kernel.backward ? print_backward(tiles, kernel, phases) : print_forward(tiles, phases);
 }
 

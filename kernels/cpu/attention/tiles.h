@@ -4,6 +4,7 @@
 
 #include "kernels/body.h"
 #include "kernels/cpu/phases.h"
+#include "scheduler/cpu/schedule.h"
 
 // What the passes of attention share. A row is a query of one of the heads that share a key head. A tile is the `rows`
 // rows from `first_row` on by the `keys` keys from `first_key` on, and the array `scores` holds a number for each pair.
@@ -30,6 +31,7 @@ struct AttentionTiles {
   Writer& out;
   const AttentionKernel& kernel;
   int lanes;
+  std::array<int, 3> classes;  // As in BlockedAttention.
 
   Index keys() const { return out.with_multiples(kernel.keys); }
   std::string vector() const { return vector_type(DType::F32, lanes); }

@@ -44,7 +44,7 @@ void wait_for_block(const AttentionTiles& tiles, int pending_commits) {
 
 // Then a head's sequences run side by side, and find its sums in L2.
 bool sequences_share_sums(const AttentionKernel& kernel) {
-  return kernel.backward && std::ranges::any_of(kernel.backward->sum_stores, [&](int number) {
+  return kernel.has_sums() && std::ranges::any_of(kernel.backward->sum_stores, [&](int number) {
            return !uses(kernel.stores[number].address, Role::Outer, static_cast<int>(Outer::Batch));
          });
 }

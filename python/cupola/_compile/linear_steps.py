@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from cupola._compile.dynamo_graph import argument, has_shape
-from cupola._compile.fx_edits import call_before, example
+from cupola._compile.fx_edits import call_before, example, hint_of
 
 aten = torch.ops.aten
 DTYPES = torch.float16, torch.bfloat16, torch.float32
@@ -64,7 +64,7 @@ def is_linear(step: Node, gradient: Node) -> bool:
         return False
     if step.target is aten.masked_fill.Scalar and arguments[2] != 0:
         return False
-    return step.target not in SCALINGS or has_shape(given.shape, result.shape)
+    return step.target not in SCALINGS or _needs_no_broadcast(given, result)
 
 
 def _reads_all(reduction: Node) -> bool:
@@ -74,10 +74,15 @@ def _reads_all(reduction: Node) -> bool:
         indices = [x and example(x) for x in arguments[1]]
         if not argument(reduction, 3, "accumulate") or any(x is not None and x.element_size() == 1 for x in indices):
             return False
-        return has_shape(aten.index.Tensor(example(reduction), indices).shape, example(arguments[2]).shape)
+        return _needs_no_broadcast(example(arguments[2]), aten.index.Tensor(example(reduction), indices))
     if reduction.target is aten.scatter_add.default:
         return has_shape(example(arguments[2]).shape, example(arguments[3]).shape)
     return reduction.target is not aten.embedding_dense_backward.default or not arguments[4]
+
+
+def _needs_no_broadcast(operand: Tensor, result: Tensor) -> bool:
+    """Of one that would be broadcast. A symbolic size is never 1, but equal ones may be written differently."""
+    return list(map(hint_of, operand.shape)) == list(map(hint_of, result.shape))
 
 
 def _lie_alike(first: Any, second: Tensor) -> bool:

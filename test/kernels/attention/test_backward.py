@@ -47,8 +47,9 @@ def test_masks_and_biases(name, where):
         (Sizes(1, 1, 3, 130, 150, 80, torch.float16), 90),
         (Sizes(1, 1, 1, 40, 70, 256), 86),
         (Sizes(1, 2, 2, 33, 71, 40, torch.float32), 80),
+        (Sizes(2, 1, 2, 40, 70, 100), 90),
     ],
-    ids=["80", "256", "float32"],
+    ids=["80", "256", "float32", "100"],
 )
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=needs_gpu)])
 def test_widths_and_dtypes(sizes, sm, on_gpu):

@@ -42,7 +42,9 @@ def assert_kept(program, operands, **settings):
     schedules = [kernel.schedule for kernel in kernels if kernel.kind == "attention"]
     assert {"sequences in turn" in schedule for schedule in schedules} == {True}, "\n".join(schedules)
     square = f"{operands[0].shape[2]}, {operands[1].shape[2]}]"
-    assert not any(square in tensor for kernel in kernels for tensor in kernel.writes)
+    stored = {tensor for kernel in kernels for tensor in kernel.writes if square in tensor}
+    # Several sequences add up the bias's gradient in one copy.
+    assert stored <= {f"f32[1, {operands[0].shape[1]}, {square}"} if settings.get("backward") else not stored
 
 
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=needs_gpu)])

@@ -233,7 +233,7 @@ def test_layers_share_their_table_and_store_no_mask():
         (MANY, "none", "sm_80"),
         (FEW, "filled", "sm_75"),
         (Sizes(2, 1, 2, 75, 139, 32, torch.float32), "none", "sm_90"),
-        (Sizes(2, 1, 3, 2, 300, 20), "filled", "sm_90"),
+        (Sizes(2, 1, 3, 2, 300, 264), "filled", "sm_90"),
     ],
 )
 def test_the_library_keeps_the_rest(sizes, name, target):

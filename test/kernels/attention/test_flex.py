@@ -94,17 +94,19 @@ def _trains_anywhere(monkeypatch):
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
 
 
-def check_gradients(program, wanted, operands):
-    assert_gradients_near(compiled(program), wanted, operands)
+def check_gradients(program, wanted, operands, **options):
+    assert_gradients_near(compiled(program, options=options), wanted, operands)
     with torch.enable_grad():
-        assert cupola.explain(program, [x.requires_grad_() for x in operands], backward=True).library_calls == []
+        report = cupola.explain(program, [x.requires_grad_() for x in operands], backward=True, options=options)
+    assert report.library_calls == []
 
 
 @pytest.mark.usefixtures("_trains_anywhere")
-@pytest.mark.parametrize("where", [90, GPU])
-def test_gradients_reach_what_the_score_captures(where):
+@pytest.mark.parametrize("where", ["cpu", 90, GPU])
+@pytest.mark.parametrize("ordered", [False, True])
+def test_gradients_reach_what_the_score_captures(ordered, where):
     def score(s, h, i, j, table, slopes, heat):
-        learned = table[h, (i - j).clamp(-4, 4)] + slopes[h] * (j % 2 - 0.5) + table[0, j % 9]
+        learned = table[h, (i - j).clamp(-4, 4)] + slopes[h] * (j % 2 - 0.5) + table[0, j % 9] + table[1, i * j % 9]
         return 3 * torch.tanh(s * heat / 3) + learned
 
     def keep(b, h, i, j):
@@ -122,7 +124,7 @@ def test_gradients_reach_what_the_score_captures(where):
     with placed(where) as device:
         mask = create_block_mask(keep, None, None, 100, 150, device, BLOCK_SIZE=32)
         captured = torch.randn(2, 9, device=device), torch.rand(2, device=device), torch.tensor(1.5, device=device)
-        check_gradients(program, wanted, (*MANY.operands(device), *captured))
+        check_gradients(program, wanted, (*MANY.operands(device), *captured), deterministic=ordered)
 
 
 @pytest.mark.usefixtures("_trains_anywhere")
@@ -136,6 +138,18 @@ def test_gradients_of_the_log_sum_exp_and_of_keys_that_batches_share(where):
         q, k, v = Sizes(2, 1, 2, 20, 70, 16, torch.float32).operands(device)
         mask = create_block_mask(lambda b, h, i, j: j % 3 > b, 2, None, 20, 70, device)
         check_gradients(program, program, (q, k[:1], v[:1]))
+
+
+@pytest.mark.usefixtures("_trains_anywhere")
+@pytest.mark.parametrize("where", [90, GPU])
+@pytest.mark.parametrize("queries", [3, 80])
+def test_widths_that_are_no_multiples_of_8(queries, where):
+    def program(q, k, v):
+        return flex_attention(q, k, v, lambda s, b, h, i, j: s + (i > j), enable_gqa=True)
+
+    with placed(where) as device:
+        q, k, v = Sizes(2, 1, 2, queries, 70, 36).operands(device)
+        check_gradients(program, program, (q, k, v[..., :21].contiguous()))
 
 
 def test_look_ups_by_position_need_no_check():

@@ -14,6 +14,7 @@ from python.helpers import compiled
 
 GPU = pytest.param("cuda", marks=needs_gpu)
 SIZES = Sizes(3, 1, 2, 75, 139, 8, torch.float32)
+CANCELLING = 5e-5  # A table's gradient is what is left of up to 60,000 amounts, in eager too.
 WAYS = [
     ("cpu", False),
     (90, False),
@@ -82,17 +83,14 @@ def program_of(bias, attention=attend):
     return lambda q, k, v, table: attention(q, k, v, bias(q, k, table))
 
 
-def check(bias, shape, sizes, device, **settings):
-    operands = *sizes.operands(device), torch.randn(shape, device=device)
-    # A slope's gradient is what is left of 60,000 amounts that cancel, and eager is no nearer.
-    assert_gradients_near(compiled(program_of(bias), **settings), program_of(bias, exact), operands, fp32_error=5e-5)
-
-
 @pytest.mark.parametrize(("where", "ordered"), WAYS)
 @pytest.mark.parametrize("name", BIASES)
 def test_gradients(name, where, ordered):
+    bias, shape = BIASES[name]
     with placed(where) as device:
-        check(*BIASES[name], SIZES, device, options={"deterministic": ordered})
+        operands = *SIZES.operands(device), torch.randn(shape, device=device)
+        ours = compiled(program_of(bias), options={"deterministic": ordered})
+        assert_gradients_near(ours, program_of(bias, exact), operands, fp32_error=CANCELLING)
 
 
 def largest_tensor(program, operands, **settings):
@@ -109,3 +107,113 @@ def test_nothing_has_a_number_for_each_query_and_key(name, target, ordered):
     shape = [{213: 4095, 139: 2048}.get(size, size) for size in shape]
     operands = *Sizes(3, 1, 2, 2048, 2048, 8, torch.float32).operands("cpu"), torch.randn(shape)
     assert largest_tensor(program_of(bias), operands, target=target, options={"deterministic": ordered}) < 2048**2
+
+
+@pytest.mark.parametrize(("where", "ordered"), WAYS[::2])
+@pytest.mark.parametrize("name", ["buckets", "on_grid", "by_time", "stored"])
+def test_one_graph_serves_every_size(name, where, ordered):
+    bias, shape = BIASES[name]
+    with placed(where) as device:
+        ours = compiled(program_of(bias), dynamic=True, options={"deterministic": ordered})
+        for batch, queries, keys in (19, 7, 70), (3, 67, 90):
+            table = torch.randn((queries, keys) if name == "stored" else shape, device=device)
+            operands = *Sizes(batch, 2, 1, queries, keys, 8, torch.float32).operands(device), table
+            assert_gradients_near(ours, program_of(bias, exact), operands, fp32_error=CANCELLING)
+
+
+@pytest.mark.parametrize(("where", "ordered"), WAYS)
+@pytest.mark.parametrize(
+    "sizes", [Sizes(1, 2, 1, 130, 200, 64), Sizes(2, 1, 2, 40, 70, 256, torch.float16)], ids=["64", "256"]
+)
+def test_layers_that_share_a_table(sizes, where, ordered):
+    def layers(attention):
+        def program(q, k, v, table):
+            bias = buckets(q, k, table)
+            return attention(q, k, v, bias) + attention(-q, k, v, bias.masked_fill(distances(q, k) > 0, -torch.inf))
+
+        return program
+
+    with placed(where) as device:
+        operands = *sizes.operands(device), torch.randn(16, 2).to(device, sizes.dtype)
+        assert_gradients_near(compiled(layers(attend), options={"deterministic": ordered}), layers(exact), operands)
+
+
+def test_a_bias_that_has_other_readers_keeps_their_gradient():
+    def with_penalty(attention):
+        def program(q, k, v, table):
+            bias = buckets(q, k, table)
+            return attention(q, k, v, bias) + bias.square().mean(-1, keepdim=True)
+
+        return program
+
+    operands = *SIZES.operands("cpu"), torch.randn(16, 2)
+    assert_gradients_near(compiled(with_penalty(attend)), with_penalty(exact), operands, fp32_error=CANCELLING)
+
+
+@pytest.mark.parametrize("name", ["buckets", "on_grid", "by_time", "by_key", "stored"])
+@pytest.mark.parametrize("where", ["cpu", GPU])
+def test_gradients_have_the_same_bits_in_every_run_and_on_any_threads(name, where):
+    bias, shape = BIASES[name]
+    threads = torch.get_num_threads()
+    with placed(where) as device:
+        ours = compiled(program_of(bias), options={"deterministic": True})
+        table = torch.randn([{3: 40}.get(size, size) for size in shape], device=device)
+        operands = *Sizes(40, 2, 1, 75, 139, 8, torch.float32).operands(device), table
+        gradient = torch.randn_like(operands[0])
+        runs = []
+        try:
+            for count in 1, 3, 7:
+                torch.set_num_threads(count)
+                runs.append(training(ours, operands, gradient)[-1])
+        finally:
+            torch.set_num_threads(threads)
+    assert all(torch.equal(run, runs[0]) for run in runs)
+
+
+@pytest.mark.parametrize("where", [90, GPU])
+@pytest.mark.parametrize("size", [1e-20, 1e20])
+def test_ordered_sums_keep_their_precision_at_any_size(size, where):
+    with placed(where) as device:
+        operands = *SIZES.operands(device), torch.randn(16, 2, device=device)
+        gradient = torch.randn_like(operands[0]) * size
+        ours = training(compiled(program_of(buckets), options={"deterministic": True}), operands, gradient)[-1]
+        wanted = training(program_of(buckets, exact), [x.double() for x in operands], gradient)[-1]
+    assert (ours - wanted).norm() < CANCELLING * wanted.norm()
+
+
+@pytest.mark.parametrize(("where", "ordered"), WAYS)
+@pytest.mark.parametrize("name", ["buckets", "by_time", "stored"])
+def test_nan_reaches_only_the_entries_that_it_does_in_eager(name, where, ordered):
+    bias, shape = BIASES[name]
+    with placed(where) as device:
+        operands = *SIZES.operands(device), torch.randn(shape, device=device)
+        gradient = torch.randn_like(operands[0])
+        gradient[1, 0, 74, 3] = torch.nan
+        ours = training(compiled(program_of(bias), options={"deterministic": ordered}), operands, gradient)[-1]
+        wanted = training(program_of(bias, exact), [x.double() for x in operands], gradient)[-1]
+    assert 0 < wanted.isnan().sum() < wanted.numel()
+    torch.testing.assert_close(ours, wanted.float(), rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["logarithmic", "by_time", "stored"])
+def test_the_operators_own_definition_gives_the_same_sums(name):
+    """It runs where no kernel takes a call, as for a width that only a later call has."""
+    bias, shape = BIASES[name]
+
+    def program(q, k, v, table):
+        mask = bias(q, k, table)
+        settings = None, None, None, None, 0.0, 0.0, False, False
+        return torch.ops.cupola.attention(q, k, v, mask.detach(), *settings, mask, [0, 1, 2, 3])[0]
+
+    operands = *Sizes(3, 1, 2, 75, 139, 264, torch.float32).operands("cpu"), torch.randn(shape)
+    assert_gradients_near(compiled(program), program_of(bias, exact), operands, fp32_error=CANCELLING)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", ["buckets", "on_grid", "by_time", "stored"])
+def test_threads_share_out_the_heads(name, dynamic):
+    bias, shape = BIASES[name]
+    operands = *Sizes(3, 2, 1, 75, 139, 8, torch.float32).operands("cpu"), torch.randn(shape)
+    report = cupola.explain(program_of(bias), [x.requires_grad_() for x in operands], backward=True, dynamic=dynamic)
+    (source,) = (kernel.source for kernel in report.kernels if "++visit" in kernel.source)
+    assert "visit" not in re.search("key_head = .*", source)[0]

@@ -41,4 +41,6 @@ def test_shifted_windows_store_no_scores_and_no_bias(family, trains):
     with torch.set_grad_enabled(trains):
         report = cupola.explain(lambda x: model(x).last_hidden_state, (images,), target="sm_90", backward=trains)
     assert [kernel.kind for kernel in report.kernels].count("attention") == (6 if trains else 2)
-    assert [tensor for kernel in report.kernels for tensor in kernel.writes if "49, 49" in tensor] == []
+    squares = {tensor for kernel in report.kernels for tensor in kernel.writes if "49, 49" in tensor}
+    # The eight windows add up the bias's gradient in two copies.
+    assert squares <= ({"f32[2, 3, 49, 49]", "f32[1, 3, 49, 49]"} if trains else set())
