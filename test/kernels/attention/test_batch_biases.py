@@ -44,7 +44,8 @@ def assert_kept(program, operands, **settings):
     square = f"{operands[0].shape[2]}, {operands[1].shape[2]}]"
     stored = {tensor for kernel in kernels for tensor in kernel.writes if square in tensor}
     # Several sequences add up the bias's gradient in one copy.
-    assert stored <= {f"f32[1, {operands[0].shape[1]}, {square}"} if settings.get("backward") else not stored
+    copies = range(1, operands[0].shape[0] // 4 + 1) if settings.get("backward") else ()
+    assert stored <= {f"f32[{count}, {operands[0].shape[1]}, {square}" for count in copies}
 
 
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=needs_gpu)])

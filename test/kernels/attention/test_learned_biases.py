@@ -210,10 +210,12 @@ def test_the_operators_own_definition_gives_the_same_sums(name):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("name", ["buckets", "on_grid", "by_time", "stored"])
-def test_threads_share_out_the_heads(name, dynamic):
+@pytest.mark.parametrize(
+    ("name", "shared"), [("buckets", "key_head"), ("on_grid", "key_head"), ("by_time", "batch"), ("stored", "turn")]
+)
+def test_threads_share_out_what_adds_to_different_places(name, shared, dynamic):
     bias, shape = BIASES[name]
-    operands = *Sizes(3, 2, 1, 75, 139, 8, torch.float32).operands("cpu"), torch.randn(shape)
+    operands = *Sizes(4, 2, 1, 75, 139, 8, torch.float32).operands("cpu"), torch.randn(shape)
     report = cupola.explain(program_of(bias), [x.requires_grad_() for x in operands], backward=True, dynamic=dynamic)
     (source,) = (kernel.source for kernel in report.kernels if "++visit" in kernel.source)
-    assert "visit" not in re.search("key_head = .*", source)[0]
+    assert "visit" not in re.search(f"idx {shared} = .*", source)[0]
