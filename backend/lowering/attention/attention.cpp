@@ -102,11 +102,7 @@ Value AttentionBuilder::padded(Value lines) const {
   Shape zeros = lines.sizes();
   zeros[3] = padded(lines.node().type).sizes[3] - zeros[3];
   if (zeros[3] == 0) return lines;
-  const Value whole = s_.builder().concat({lines, expand(lines.like(0), zeros)}, 3);
-  if (!has_few_queries()) return s_.values().stored(whole);
-  // A copy would take all of a cache, filled or not.
-  s_.builder().never_store(whole);
-  return whole;
+  return s_.values().stored(s_.builder().concat({lines, expand(lines.like(0), zeros)}, 3));
 }
 
 bool AttentionBuilder::has_few_queries() const { return is_at_most(s_, sizes_[2] * group_, kMostFewRows); }

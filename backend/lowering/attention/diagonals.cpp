@@ -78,6 +78,8 @@ bool follows_distance(Value term) {
   return (varying_axes(term) & kBoth) == kBoth && Growths().of(term, {0, 0, 1, 1}) == 0;
 }
 
+bool has_heads_innermost(Value places) { return Growths().of(places, {0, 1, 0, 0}) == 1; }
+
 Value diagonals_of(Value term) {
   const Index last_query = term.size(kQueryAxis) - 1;
   const Shape sizes = {term.size(0), term.size(1), last_query + term.size(kKeyAxis)};

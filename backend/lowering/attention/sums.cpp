@@ -104,10 +104,22 @@ void Collector::lay_out() {
     sizes_ = {1, 1, sum_.size, 1};
     slot_ = sum_.place;
     if (s_.runs_gpu_kernels()) copy_along(kKey, kCopiesByQuery);
+    if (s_.runs_gpu_kernels() && sizes_[kKey] == 1) put_heads_outermost();
   }
   const int64_t sequences = value_of(s_, scores_[kBatch]) / (form_ == Form::Pairs ? kFewestSequencesForPairs : 1);
   copy_along(kBatch, static_cast<int64_t>(std::bit_floor<uint64_t>(std::clamp<int64_t>(sequences, 1, kCopiesByBatch))));
   if (form_ == Form::Places && (varying_axes(sum_.place) >> kHead & 1) == 0) copy_along(kHead, scores_[kHead]);
+}
+
+// A warp has one head, and its atomics are several times as fast if they share cache lines.
+void Collector::put_heads_outermost() {
+  const std::optional<int64_t> heads = scores_[kHead].constant();
+  if (!heads || !(sum_.size % *heads == 0) || !has_heads_innermost(sum_.place) || !is_at_most(s_, sum_.size, INT32_MAX))
+    return;
+  columns_ = *heads;
+  const Value place = sum_.place.to(DType::I32);
+  const Value row = place / columns_;
+  slot_ = ((place - row * columns_) * size_like(place, sum_.size / columns_) + row).to(DType::I64);
 }
 
 Value Collector::sums_of(Value pass) const {
@@ -146,7 +158,10 @@ void Collector::join_further_pass(Value pass) {
 
 Value Collector::total() const {
   const Value collected = fixed_ ? fixed_->decoded(collected_) : collected_;
-  if (form_ == Form::Places) return reshape(summed_over_repeats(collected, {1, 1, sum_.size, 1}), {sum_.size});
+  if (form_ == Form::Places) {
+    const Value table = reshape(summed_over_repeats(collected, {1, 1, sum_.size, 1}), {columns_, sum_.size / columns_});
+    return reshape(s_.builder().permute(table, {1, 0}), {sum_.size});
+  }
   if (form_ != Form::Diagonals) return at_places(collected, sum_.place);
   const Value places = diagonals_of(sum_.place);
   return at_places(reshape(collected, places.sizes()), places);
@@ -157,6 +172,10 @@ Value Collector::at_places(Value collected, Value places) const {
   Value amounts = summed_over_repeats(collected, places.sizes());
   if (sum_.factor) amounts = times(amounts, without_repeats(sum_.factor));
   if (is_in_order_) return reshape(amounts, {sum_.size});
+  // Neighbouring threads then add to neighbouring places.
+  if (form_ == Form::Pairs && has_heads_innermost(places)) {
+    for (Value* x : {&amounts, &places}) *x = s_.builder().permute(*x, {kBatch, kQuery, kKey, kHead});
+  }
   if (needs_fixed_point(s_)) return FixedPoint::scattered(s_, amounts, places, sum_.size);
   return s_.builder().scatter(s_.filled({sum_.size}, 0, DType::F32), amounts, {indirect(0, sum_.size)}, {places},
                               Update::Add);

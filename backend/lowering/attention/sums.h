@@ -34,6 +34,7 @@ class Collector {
 
   Form choose_form(int64_t width) const;
   void lay_out();
+  void put_heads_outermost();
   Value sums_of(Value pass) const;
   Value row_sums_of(Value pass, Value amount) const;
   Value at_places(Value collected, Value places) const;
@@ -45,6 +46,7 @@ class Collector {
   Form form_;
   Shape sizes_;  // These two are as in node::AttentionResult.
   Value slot_;
+  int64_t columns_ = 1;  // Form::Places takes the vector for a table of so many, and collects its transpose.
   bool is_fixed_ = false;
   Value magnitude_;
   std::optional<FixedPoint> fixed_;

@@ -71,6 +71,7 @@ BIASES = {
     "repeated": (lambda q, k, table: buckets(q, k, table).repeat(q.shape[0], 1, 1, 1), (16, 2)),
     "two_tables": (two_tables, (16, 2)),
     "on_grid": (on_grid, (49, 2)),
+    "large_table": (lambda q, k, table: table[places(q)[:, None] * places(k) % 5000].permute(2, 0, 1), (5000, 2)),
     "by_time": (by_time, (16, 2)),
     "by_query": (by_query, (16, 8)),
     "by_key": (lambda q, k, table: table, (3, 1, 1, 139)),
