@@ -15,7 +15,15 @@ import torch
 from torch.fx import Graph, Node
 
 from cupola._compile.fx_edits import call_before, example, hint_of, replace
-from cupola._compile.linear_steps import REDUCTIONS, SCATTERS, SUMS, Transposer, is_linear, operands_for_transpose
+from cupola._compile.linear_steps import (
+    REDUCTIONS,
+    SCATTERS,
+    SUMS,
+    Transposer,
+    is_linear,
+    lie_alike,
+    operands_for_transpose,
+)
 from cupola._compile.whole_attention import BACKWARD, VECTORS, WANTED_SUMS
 from cupola._torch_compat import OpOverload
 
@@ -84,7 +92,9 @@ def _bring_operands_before(call: Node, paths: list[Path]) -> bool:
 def _may_move(node: Node) -> bool:
     if not isinstance(op := node.target, OpOverload):
         return node.op == "get_attr" or isinstance(example(node), torch.SymInt | torch.SymFloat)
-    return op.namespace == "aten" and not node.is_impure() and torch.Tag.nondeterministic_seeded not in op.tags
+    return (
+        op.namespace in ("aten", "prims") and not node.is_impure() and torch.Tag.nondeterministic_seeded not in op.tags
+    )
 
 
 def _sizes_before(call: Node, paths: list[Path]) -> dict[Any, Any] | None:
@@ -110,7 +120,7 @@ def _ask_for_sums(transposer: Transposer, paths: list[Path]) -> list[Node]:
         found = transposer.of_result(path[-1])
         for gradient, step in reversed(list(pairwise(path))):
             found = transposer.pulled_back(step, gradient, found)
-        wanted.append((found.places, found.factors, transposer.count_of(path[-1])))
+        wanted.append((found.places, transposer.gated_factors(found), transposer.count_of(path[-1])))
     call.args = *call.args[: WANTED_SUMS.start], *map(list, zip(*wanted, strict=True))
     vectors = paths[0][0].all_input_nodes[0].all_input_nodes[0]
     vectors.meta["val"] = [
@@ -141,7 +151,16 @@ def _vanish(node: Node) -> None:
         elif user.target in SCATTERS:
             replace(user, arguments[0])
         elif user.target is aten.add.Tensor and arguments[0] is not arguments[1]:
-            replace(user, arguments[1] if arguments[0] is node else arguments[0])
+            replace(user, _laid_out_as(user, arguments[1] if arguments[0] is node else arguments[0]))
         else:
             _vanish(user)
     node.graph.erase_node(node)
+
+
+def _laid_out_as(dense: Node, node: Node) -> Node:
+    if lie_alike(example(node), example(dense)):
+        return node
+    order = sorted(range(example(dense).dim()), key=lambda axis: -hint_of(example(dense).stride(axis)))
+    node = call_before(dense, aten.permute.default, node, order)
+    node = call_before(dense, aten.clone.default, node, memory_format=torch.contiguous_format)
+    return call_before(dense, aten.permute.default, node, [order.index(axis) for axis in range(len(order))])

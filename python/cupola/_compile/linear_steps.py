@@ -1,5 +1,6 @@
 """The calls of a backward graph that are linear in a gradient, and their transposes."""
 
+import dataclasses
 import functools
 import operator
 from dataclasses import dataclass
@@ -27,14 +28,16 @@ MOVES = (
 )
 SCALINGS = (
     *(aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar, aten.neg.default),
-    *(aten.where.self, aten.masked_fill.Scalar),
-    *(aten.sigmoid_backward.default, aten.tanh_backward.default, aten.threshold_backward.default),
+    *(aten.sigmoid_backward.default, aten.tanh_backward.default),
 )
+GATES = aten.where.self, aten.masked_fill.Scalar, aten.threshold_backward.default, aten.tril.default, aten.triu.default
 SUMS = aten.sum.default, aten.sum.dim_IntList
 SCATTERS = aten.index_put.default, aten.index_add.default, aten.scatter_add.default  # They add to their first argument.
 REDUCTIONS = *SUMS, *SCATTERS, aten.embedding_dense_backward.default, aten.unfold_backward.default
 # Where the gradient may stand among the arguments.
-POSITIONS: dict[Any, tuple[int, ...]] = dict.fromkeys((*RESHAPES, *COPIES, *MOVES, *SCALINGS, *REDUCTIONS), (0,)) | {
+POSITIONS: dict[Any, tuple[int, ...]] = dict.fromkeys(
+    (*RESHAPES, *COPIES, *MOVES, *SCALINGS, *GATES, *REDUCTIONS), (0,)
+) | {
     aten.add.Tensor: (0, 1),
     aten.mul.Tensor: (0, 1),
     aten.where.self: (1, 2),
@@ -54,17 +57,18 @@ def is_linear(step: Node, gradient: Node) -> bool:
         return False
     arguments: Any = step.args
     if step.target in REDUCTIONS:
-        is_dense = _lie_alike(result, result.new_empty(result.shape))
+        is_dense = lie_alike(result, result.new_empty(result.shape))
         return (
-            is_dense and (step.target not in SCATTERS or _lie_alike(example(arguments[0]), result)) and _reads_all(step)
+            is_dense and (step.target not in SCATTERS or lie_alike(example(arguments[0]), result)) and _reads_all(step)
         )
     if step.target is aten.add.Tensor:
-        return all(isinstance(x, Node) and _lie_alike(example(x), result) for x in arguments)
+        operands = [example(x) if isinstance(x, Node) else x for x in arguments]
+        return all(getattr(x, "dtype", None) == result.dtype and _needs_no_broadcast(x, result) for x in operands)
     if step.target is aten.where.self and not _is_zero(arguments[3 - positions[0]]):
         return False
     if step.target is aten.masked_fill.Scalar and arguments[2] != 0:
         return False
-    return step.target not in SCALINGS or _needs_no_broadcast(given, result)
+    return step.target not in (*SCALINGS, *GATES) or _needs_no_broadcast(given, result)
 
 
 def _reads_all(reduction: Node) -> bool:
@@ -85,9 +89,9 @@ def _needs_no_broadcast(operand: Tensor, result: Tensor) -> bool:
     return list(map(hint_of, operand.shape)) == list(map(hint_of, result.shape))
 
 
-def _lie_alike(first: Any, second: Tensor) -> bool:
+def lie_alike(first: Tensor, second: Tensor) -> bool:
     """Then the views of one are valid for the other."""
-    if not isinstance(first, Tensor) or first.dtype != second.dtype or not has_shape(first.shape, second.shape):
+    if not has_shape(first.shape, second.shape):
         return False
     axes = zip(first.shape, first.stride(), second.stride(), strict=True)
     return all(statically_known_true(size == 1) or statically_known_true(a == b) for size, a, b in axes)
@@ -111,6 +115,7 @@ class Destinations:
 
     places: Node
     factors: Node | None = None
+    gates: Node | None = None  # Zero where it is dropped, even if its factor is infinite, and otherwise one.
 
 
 @dataclass(frozen=True)
@@ -138,15 +143,26 @@ class Transposer:
         if step.target in COPIES:
             return of_step
         if step.target in SCALINGS:
-            factors = of_step.factors or self._ones_like(gradient)
-            operands = (factors if x is gradient else self._as_operand(x, step) for x in step.args)
-            return Destinations(of_step.places, self.call(step.target, *operands))
+            return dataclasses.replace(of_step, factors=self._applied(step, gradient, of_step.factors))
+        if step.target in GATES:
+            return dataclasses.replace(of_step, gates=self._applied(step, gradient, of_step.gates))
         places = self._moved_back(step, gradient, of_step.places)
         arguments: Any = step.args
         if step.target is aten.embedding_dense_backward.default and arguments[3] != -1:
             counts = self.call(aten.unsqueeze.default, self.call(aten.ne.Scalar, arguments[1], arguments[3]), -1)
-            return Destinations(places, self.call(aten.mul.Tensor, self._ones_like(gradient), counts))
-        return Destinations(places, of_step.factors and self._moved_back(step, gradient, of_step.factors))
+            return Destinations(places, gates=self.call(aten.mul.Tensor, self._ones_like(gradient), counts))
+        factors, gates = (x and self._moved_back(step, gradient, x) for x in (of_step.factors, of_step.gates))
+        return Destinations(places, factors, gates)
+
+    def gated_factors(self, found: Destinations) -> Node | None:
+        if not found.factors or not found.gates:
+            return found.factors or found.gates
+        return self.call(aten.masked_fill.Scalar, found.factors, self.call(aten.eq.Scalar, found.gates, 0), 0)
+
+    def _applied(self, step: Node, gradient: Node, instead: Node | None) -> Node:
+        """Such a step is its own transpose."""
+        instead = instead or self._ones_like(gradient)
+        return self.call(step.target, *(instead if x is gradient else self._as_operand(x, step) for x in step.args))
 
     def _ones_like(self, gradient: Node) -> Node:
         return self.call(

@@ -93,3 +93,5 @@ def _recompute(graph: Graph, nodes: set[Node]) -> None:
     """An input that is overwritten afterwards cannot be saved, so what reads it may have to be."""
     for node in nodes.difference(*(x.users for x in inputs_updated_afterwards(graph))):
         node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+        # The partitioner saves what one checkpoint makes for a later one, as it does of a mask that layers share.
+        node.meta.pop("ac_graph_id", None)

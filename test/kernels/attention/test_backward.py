@@ -117,10 +117,11 @@ def test_one_graph_serves_every_length(where):
             assert_gradients_near(ours, program, Sizes(3, 2, 2, queries, keys, 16).operands(device))
 
 
-def test_no_mask_is_saved_for_the_backward_pass():
+@pytest.mark.parametrize("layer", [attend, lambda *x: checkpoint(attend, *x, use_reentrant=False)])
+def test_no_mask_is_saved_for_the_backward_pass(layer):
     def program(q, k, v, lengths):
         mask = filled(q, k, lengths)
-        return attend(attend(q, k, v, mask), k, v, mask)
+        return layer(layer(q, k, v, mask), k, v, mask)
 
     saved = []
     with placed(90), torch.enable_grad():

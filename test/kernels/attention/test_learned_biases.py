@@ -69,6 +69,9 @@ BIASES = {
     "logarithmic": (logarithmic, (2, 2)),
     "last_rows": (last_rows, (16, 2)),
     "repeated": (lambda q, k, table: buckets(q, k, table).repeat(q.shape[0], 1, 1, 1), (16, 2)),
+    "triangle": (lambda *x: buckets(*x).tril(9), (16, 2)),
+    "symmetric": (lambda q, k, table: (buckets(k, k, table) + buckets(k, k, table).mT)[:, :, : q.shape[2]], (16, 2)),
+    "infinite_slopes": (lambda q, k, table: (buckets(q, k, table) - 0.3).relu().sqrt(), (16, 2)),
     "two_tables": (two_tables, (16, 2)),
     "on_grid": (on_grid, (49, 2)),
     "large_table": (lambda q, k, table: table[places(q)[:, None] * places(k) % 5000].permute(2, 0, 1), (5000, 2)),
@@ -139,11 +142,19 @@ def test_layers_that_share_a_table(sizes, where, ordered):
         assert_gradients_near(compiled(layers(attend), options={"deterministic": ordered}), layers(exact), operands)
 
 
+def test_a_symbolic_scale_stores_no_gradient_either():
+    def bias(q, k, table):
+        return buckets(q, k, table) / math.sqrt(q.shape[-1])
+
+    operands = *Sizes(3, 1, 2, 1024, 1024, 8, torch.float32).operands("cpu"), torch.randn(16, 2)
+    assert largest_tensor(program_of(bias), operands, dynamic=True) < 1024**2
+
+
 def test_a_bias_that_has_other_readers_keeps_their_gradient():
     def with_penalty(attention):
         def program(q, k, v, table):
             bias = buckets(q, k, table)
-            return attention(q, k, v, bias) + bias.square().mean(-1, keepdim=True)
+            return attention(q, k, v, bias) + bias.square().mean(-1, keepdim=True) + bias.mT.flatten(2).sin().mean()
 
         return program
 
