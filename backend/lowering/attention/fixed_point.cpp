@@ -7,7 +7,7 @@ namespace {
 
 // Of an I64, this leaves the sign, two bits for what is not finite, and room for another pass's rounding.
 constexpr double kUnitsInTotal = 0x1p58;
-constexpr double kLeastTotal = 0x1p-66;  // The unit is then a normal number.
+constexpr double kLeastUnit = 0x1p-126;  // Its reciprocal must be finite.
 constexpr int32_t kExponentBits = 0x7f800000;
 
 Value is_finite(Value x) { return abs(x) < kInfinity; }
@@ -16,9 +16,9 @@ Value is_finite(Value x) { return abs(x) < kInfinity; }
 
 FixedPoint::FixedPoint(Value magnitudes) {
   Builder& builder = magnitudes.builder();
-  const Value total = reshape(builder.reduce(Fold::Sum, magnitudes, all_axes(magnitudes.rank()), true), {});
-  const Value bits = builder.bitcast(maximum(total, kLeastTotal), DType::I32);
-  unit_ = builder.bitcast(bits & kExponentBits, DType::F32) * (1 / kUnitsInTotal);
+  const Value total = builder.reduce(Fold::Sum, magnitudes.to(DType::F64), all_axes(magnitudes.rank()), true);
+  const Value share = maximum(reshape(total, {}) * (1 / kUnitsInTotal), kLeastUnit).to(DType::F32);
+  unit_ = builder.bitcast(builder.bitcast(share, DType::I32) & kExponentBits, DType::F32);
   units_in_one_ = 1 / unit_;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <set>
 #include <utility>
 
 #include "backend/lowering/assumptions.h"
@@ -34,6 +35,18 @@ Type dense(DType dtype, Place place, const Shape& sizes) {
 }
 
 Value times(Value amount, Value factor) { return factor ? zero_unless(not_equal(factor, 0), amount * factor) : amount; }
+
+// Then only the attention's own kernels can compute it.
+bool reads_scores(Value x) {
+  const Graph& graph = x.builder().graph();
+  for (std::set<NodeId> pending = {x.id()}; !pending.empty();) {
+    const Node& node = graph[pending.extract(std::prev(pending.end())).value()];
+    if (node.is<node::Scores>()) return true;
+    if (node.is<node::Map, node::Require, node::Reindex, node::Concat>())
+      pending.insert(node.operands.begin(), node.operands.end());
+  }
+  return false;
+}
 
 // Whether the places just count through a vector of that size.
 bool counts_through(Value places, const Index& size) {
@@ -73,6 +86,7 @@ Collector::Collector(const Site& s, const Shape& scores, int64_t width, const Sc
 }
 
 Collector::Form Collector::choose_form(int64_t width) const {
+  if (reads_scores(sum_.place)) return Form::Places;
   const AxisSet varying = varying_axes(sum_.place);
   if ((varying >> kKey & 1) == 0) return Form::Queries;
   if ((varying >> kQuery & 1) == 0) return Form::Keys;

@@ -141,6 +141,21 @@ def test_gradients_of_the_log_sum_exp_and_of_keys_that_batches_share(where):
 
 
 @pytest.mark.usefixtures("_trains_anywhere")
+@pytest.mark.parametrize("where", ["cpu", 90, GPU])
+@pytest.mark.parametrize("queries", [1, 20])
+def test_a_table_that_the_score_itself_looks_up(queries, where):
+    def program(q, k, v, table):
+        return flex_attention(q, k, v, lambda s, *_: s + table[(s > 0).long()])
+
+    def wanted(q, k, v, table):
+        return exact(q, k, v, table[(q @ k.mT > 0).long()])
+
+    with placed(where) as device:
+        operands = *Sizes(2, 2, 1, queries, 70, 16, torch.float32).operands(device), torch.randn(2, device=device)
+        assert_gradients_near(compiled(program), wanted, operands, fp32_error=1e-5)
+
+
+@pytest.mark.usefixtures("_trains_anywhere")
 @pytest.mark.parametrize("where", [90, GPU])
 @pytest.mark.parametrize("queries", [3, 80])
 def test_widths_that_are_no_multiples_of_8(queries, where):

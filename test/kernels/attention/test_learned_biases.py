@@ -183,7 +183,7 @@ def test_gradients_have_the_same_bits_in_every_run_and_on_any_threads(name, wher
 
 
 @pytest.mark.parametrize("where", [90, GPU])
-@pytest.mark.parametrize("size", [1e-20, 1e20])
+@pytest.mark.parametrize("size", [1e-25, 1e36])
 def test_ordered_sums_keep_their_precision_at_any_size(size, where):
     with placed(where) as device:
         operands = *SIZES.operands(device), torch.randn(16, 2, device=device)
