@@ -98,7 +98,7 @@ def lie_alike(first: Tensor, second: Tensor) -> bool:
 
 
 def _is_zero(node: Node) -> bool:
-    return node.target is aten.scalar_tensor.default and node.args[0] == 0
+    return node.target is aten.scalar_tensor.default and node.args[:1] == (0,)
 
 
 def operands_for_transpose(step: Node, gradient: Node) -> list[Node]:
@@ -195,7 +195,7 @@ class Transposer:
         if step.target is aten.permute.default:
             order = [axis % len(shape) for axis in arguments[1]]
             return self.call(aten.permute.default, x, [order.index(axis) for axis in range(len(shape))])
-        op, operands = {
+        reads: dict[Any, tuple[Any, slice]] = {
             aten.t.default: (aten.t.default, slice(0)),
             aten.flip.default: (aten.flip.default, slice(1, 2)),
             aten.slice_backward.default: (aten.slice.Tensor, slice(2, 6)),
@@ -205,5 +205,6 @@ class Transposer:
             aten.index_put.default: (aten.index.Tensor, slice(1, 2)),
             aten.index_add.default: (aten.index_select.default, slice(1, 3)),
             aten.scatter_add.default: (aten.gather.default, slice(1, 3)),
-        }[step.target]
+        }
+        op, operands = reads[step.target]
         return self.call(op, x, *arguments[operands])

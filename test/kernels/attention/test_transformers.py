@@ -33,6 +33,21 @@ def test_a_padded_batch_stores_no_mask(name):
     assert [tensor for kernel in report.kernels for tensor in kernel.writes if f"{LENGTH}, {LENGTH}" in tensor] == []
 
 
+@pytest.mark.parametrize("ordered", [False, True])
+def test_training_t5_stores_neither_its_bias_nor_the_gradient_of_that(ordered):
+    model = hf.T5EncoderModel(hf.T5Config(vocab_size=99, d_model=128, d_ff=192, num_layers=3, num_heads=2)).bfloat16()
+    ids = torch.ones(4, LENGTH, dtype=torch.long)
+    mask = (torch.arange(LENGTH) < torch.tensor([[LENGTH], [LENGTH - 40], [7], [LENGTH]])).long()
+
+    def encode(ids, mask):
+        return model(input_ids=ids, attention_mask=mask).last_hidden_state
+
+    report = cupola.explain(encode, (ids, mask), target="sm_90", backward=True, options={"deterministic": ordered})
+    written = [tensor for kernel in report.kernels for tensor in kernel.writes]
+    assert sum(f"[4, 2, {2 * LENGTH - 1}, 1]" in tensor for tensor in written) >= 3
+    assert [tensor for tensor in written if f"{LENGTH}, {LENGTH}" in tensor] == []
+
+
 @pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize("family", [hf.SwinModel, hf.Swinv2Model])
 def test_shifted_windows_store_no_scores_and_no_bias(family, trains):
