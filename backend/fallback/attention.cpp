@@ -31,7 +31,7 @@ Tensor summed_to(const Tensor& shared, const Tensor& of_heads) {
 }
 
 Tensor dropout_of(const Tensor& scores, Maybe seed, double share) {
-  if (share == 0) return scores.new_ones({});
+  if (share == 0 || scores.numel() == 0) return scores.new_ones({});
   const auto stirred = [&](int which, int64_t count) {
     return at::arange(count, scores.options().dtype(at::kInt))
         .mul(kOddFactors[which])
@@ -70,6 +70,10 @@ Scores scores_of(const Tensor& query, const Tensor& key, Maybe mask, Maybe fille
   return {scores, slopes};
 }
 
+Tensor peak_of(const Tensor& scores) {
+  return scores.size(3) > 0 ? scores.amax(3) : scores.new_full(scores.sizes().slice(0, 3), kHidden);
+}
+
 Tensor exponentials(const Tensor& scores, const Tensor& peak, bool as_written) {
   return scores.sub((as_written ? peak : peak.masked_fill(peak.isneginf(), 0)).unsqueeze(3)).exp();
 }
@@ -79,7 +83,7 @@ std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& query, const Tensor& ke
                                            double cap, double dropout, bool is_causal, bool as_written,
                                            Maybe /*learned*/, at::IntArrayRef order) {
   const Tensor scores = scores_of(query, key, mask, filled, gains, scale, cap, is_causal, as_written).values;
-  const Tensor peak = scores.amax(3);
+  const Tensor peak = peak_of(scores);
   const Tensor weights = exponentials(scores, peak, as_written);
   const Tensor total = weights.sum(3);
   const Tensor output = weights.mul(dropout_of(scores, seed, dropout))
@@ -101,7 +105,7 @@ std::tuple<Tensor, Tensor, Tensor, std::vector<Tensor>> backward(
     const Tensor& output, const Tensor& /*peak*/, const Tensor& /*log_total*/, at::TensorList places,
     const c10::List<std::optional<Tensor>>& factors, at::IntArrayRef sizes) {
   const auto [scores, slopes] = scores_of(query, key, mask, filled, gains, scale, cap, is_causal, as_written);
-  Tensor weights = exponentials(scores, scores.amax(3), as_written);
+  Tensor weights = exponentials(scores, peak_of(scores), as_written);
   weights = weights.div(weights.sum(3, true).clamp_min(1));
   const Tensor kept = dropout_of(scores, seed, dropout);
   const Tensor pulls = wide(gradient).matmul(for_each_head(value, query).mT()).mul(kept);

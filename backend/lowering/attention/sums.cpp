@@ -90,7 +90,8 @@ Collector::Form Collector::choose_form(int64_t width) const {
   const AxisSet varying = varying_axes(sum_.place);
   if ((varying >> kKey & 1) == 0) return Form::Queries;
   if ((varying >> kQuery & 1) == 0) return Form::Keys;
-  if (follows_distance(sum_.place)) return Form::Diagonals;
+  const Index lengths = scores_[kQuery] + scores_[kKey];
+  if (follows_distance(sum_.place) && is_at_most(s_, 1, lengths)) return Form::Diagonals;
   if (is_in_order_) return Form::Pairs;
   const Value places = without_repeats(sum_.place);
   const Index pairs = product(places.sizes());

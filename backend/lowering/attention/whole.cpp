@@ -55,6 +55,8 @@ Slots all_slots(const Site& s, const AttentionBuilder& attention, const DotProdu
 // As in eager, a row of NaN weights spoils the values' gradient, and the others' unless a fill stops it.
 void spread_nan(Pullback& pullback, Value is_blank, const AttentionBuilder& attention, const DotProduct& call) {
   const Shape& sizes = attention.sizes();
+  // With no keys at all, there is no weight to be NaN.
+  if (!is_nonnegative(sizes[3] - 1)) is_blank = is_blank & (size_like(call.scale, sizes[3]) > 0);
   const Index key_heads = sizes[1] / attention.group();
   const Value in_groups = reshape(is_blank.to(DType::I32), {sizes[0], key_heads, sizes[2] * attention.group()});
   const Value has_blank =

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from cupola._compile.fx_edits import call_before, example, hint_of, replace
+from cupola._compile.fx_edits import axis_order, call_before, example, hint_of, replace
 from cupola._compile.linear_steps import (
     REDUCTIONS,
     SCATTERS,
@@ -160,7 +160,7 @@ def _vanish(node: Node) -> None:
 def _laid_out_as(dense: Node, node: Node) -> Node:
     if lie_alike(example(node), example(dense)):
         return node
-    order = sorted(range(example(dense).dim()), key=lambda axis: -hint_of(example(dense).stride(axis)))
+    order = axis_order(example(dense))
     node = call_before(dense, aten.permute.default, node, order)
     node = call_before(dense, aten.clone.default, node, memory_format=torch.contiguous_format)
     return call_before(dense, aten.permute.default, node, [order.index(axis) for axis in range(len(order))])

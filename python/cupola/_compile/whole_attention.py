@@ -14,8 +14,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from cupola import _C
 from cupola._compile.dynamo_graph import example, has_shape, may_be_updated, name_of, step_of, writes_between
 from cupola._compile.functionalized import wrappers_in
+from cupola._compile.fx_edits import axis_order, hint_of, likely_sizes, replace
 from cupola._compile.fx_edits import example as example_of
-from cupola._compile.fx_edits import hint_of, replace
 from cupola._compile.saved_tensors import memories
 
 FORWARD, BACKWARD = torch.ops.cupola.attention.default, torch.ops.cupola.attention_backward.default
@@ -44,7 +44,7 @@ class Scoring:
 def is_ours(settings: _C.Options, result: Tensor, key: Tensor, *, masks: bool, unfused: bool) -> bool:
     """By the rule in backend/lowering/attention/choice.cpp."""
     widths = hint_of(key.shape[-1]), hint_of(result.shape[-1])
-    scores = math.prod(map(hint_of, (*result.shape[:-1], key.shape[-2])))
+    scores = math.prod(likely_sizes((*result.shape[:-1], key.shape[-2])))
     return _C.takes_whole_attention(settings, result.device, result.dtype, *widths, masks, unfused, scores)
 
 
@@ -52,7 +52,7 @@ def attend(result: Tensor, query: Any, key: Any, value: Any, scoring: Scoring) -
     """Adds the call to Dynamo's graph. It gives a tensor like `result`, which has three or four axes."""
     is_flat = result.dim() == 3
     operands = [x.to(result.dtype).unsqueeze(0) if is_flat else x.to(result.dtype) for x in (query, key, value)]
-    order = sorted(range(result.dim() - 1), key=lambda axis: -hint_of(result.stride()[axis]))
+    order = [axis for axis in axis_order(result) if axis < result.dim() - 1]
     order = [0, *(axis + 1 for axis in order), 3] if is_flat else [*order, 3]
     # Eager does not keep these for the backward pass, so the program may go on to update them. The copies are free.
     masks = [None if x is None else x.detach().clone() for x in (scoring.mask, scoring.filled)]

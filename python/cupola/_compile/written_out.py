@@ -31,7 +31,7 @@ from cupola._compile.dynamo_graph import (
     updated_memory,
     writes_between,
 )
-from cupola._compile.fx_edits import hint_of
+from cupola._compile.fx_edits import hint_of, likely_sizes
 from cupola._compile.repeated_heads import unrepeated
 from cupola._compile.whole_attention import (
     Scoring,
@@ -203,7 +203,7 @@ def is_worth_fusing(attention: Attention) -> bool:
     operand_nodes = [attention.value, *(x for step in attention.steps for x in step.operands)]
     return (
         scores.dim() in (3, 4)
-        and hint_of(scores.numel()) > 0
+        and all(size > 0 for size in likely_sizes(scores.shape))
         and scores.dtype == example(result).dtype
         and all(len(node.users) == 1 and node not in operand_nodes for node in inside)
         and all(x.is_floating_point() and x.device == scores.device for x in [*map(example, inside), *operands])
@@ -243,6 +243,8 @@ def replace(attention: Attention, settings: _C.Options) -> None:
     # With a mask, the library's kernels would treat a row whose keys are all hidden in a way of their own.
     unfused = bool(kinds - {"mul", "div"}) or not library_fuses(result, key, attention.dropout)
     unfused = unfused or (result.dtype == torch.half and not all(is_positive(x.operands[0]) for x in attention.steps))
+    # Nor do they take every length that data may give.
+    unfused = unfused or not hint_of(example(inside[-1]).numel())
     ours = is_ours(settings, result, key, masks=bool(kinds & {*MASKING}), unfused=unfused)
     if unfused and not ours:
         return

@@ -231,3 +231,28 @@ def test_threads_share_out_what_adds_to_different_places(name, shared, dynamic):
     report = cupola.explain(program_of(bias), [x.requires_grad_() for x in operands], backward=True, dynamic=dynamic)
     (source,) = (kernel.source for kernel in report.kernels if "++visit" in kernel.source)
     assert "visit" not in re.search(f"idx {shared} = .*", source)[0]
+
+
+def written_out(q, k, v, bias):
+    return (q @ k.mT / 3 + bias).softmax(-1) @ v
+
+
+@pytest.mark.parametrize(("where", "ordered"), WAYS)
+@pytest.mark.parametrize("attention", [F.scaled_dot_product_attention, written_out])
+def test_lengths_that_data_selects(attention, where, ordered):
+    def program(q, k, v, table):
+        rows, columns = ((x[0, 0, :, 0] > 0).nonzero()[:, 0] for x in (q, k))
+        q, k, v = q[:, :, rows], k[:, :, columns], v[:, :, columns]
+        return attention(q, k, v, buckets(q, k, table)).sum(2)
+
+    with placed(where) as device, torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        ours = compiled(program, options={"deterministic": ordered})
+        operands = *Sizes(2, 2, 1, 75, 139, 8, torch.float32).operands(device), torch.randn(16, 2, device=device)
+        gradient = torch.randn(2, 2, 8, device=device)
+        for shifts in (0, 0), (0, 9), (9, 0), (9, 9), (0.5, -0.5):
+            shifted = operands[0] - shifts[0], operands[1] - shifts[1], *operands[2:]
+            wanted = training(program, shifted, gradient)
+            torch.testing.assert_close(training(ours, shifted, gradient), wanted, rtol=1e-4, atol=1e-4)
+        with torch.enable_grad():
+            report = cupola.explain(program, [x.requires_grad_() for x in operands], backward=True)
+    assert sum(kernel.kind == "attention" for kernel in report.kernels) >= 3
