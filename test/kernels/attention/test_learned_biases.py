@@ -233,12 +233,17 @@ def test_threads_share_out_what_adds_to_different_places(name, shared, dynamic):
     assert "visit" not in re.search(f"idx {shared} = .*", source)[0]
 
 
+def by_sequence(q, k, v, bias):
+    """With four axes on a GPU, Dynamo cannot trace torch's choice of a kernel at such lengths."""
+    return torch.stack([F.scaled_dot_product_attention(*each, bias[0]) for each in zip(q, k, v, strict=True)])
+
+
 def written_out(q, k, v, bias):
     return (q @ k.mT / 3 + bias).softmax(-1) @ v
 
 
 @pytest.mark.parametrize(("where", "ordered"), WAYS)
-@pytest.mark.parametrize("attention", [F.scaled_dot_product_attention, written_out])
+@pytest.mark.parametrize("attention", [by_sequence, written_out])
 def test_lengths_that_data_selects(attention, where, ordered):
     def program(q, k, v, table):
         rows, columns = ((x[0, 0, :, 0] > 0).nonzero()[:, 0] for x in (q, k))
