@@ -239,13 +239,13 @@ def by_sequence(q, k, v, bias):
 
 
 def written_out(q, k, v, bias):
-    return (q @ k.mT / 3 + bias).softmax(-1) @ v
+    return (q @ k.mT / 8**0.5 + bias).softmax(-1) @ v
 
 
 @pytest.mark.parametrize(("where", "ordered"), WAYS)
 @pytest.mark.parametrize("attention", [by_sequence, written_out])
 def test_lengths_that_data_selects(attention, where, ordered):
-    def program(q, k, v, table):
+    def program(q, k, v, table, attention=attention):
         rows, columns = ((x[0, 0, :, 0] > 0).nonzero()[:, 0] for x in (q, k))
         q, k, v = q[:, :, rows], k[:, :, columns], v[:, :, columns]
         return attention(q, k, v, buckets(q, k, table)).sum(2)
@@ -256,7 +256,8 @@ def test_lengths_that_data_selects(attention, where, ordered):
         gradient = torch.randn(2, 2, 8, device=device)
         for shifts in (0, 0), (0, 9), (9, 0), (9, 9), (0.5, -0.5):
             shifted = operands[0] - shifts[0], operands[1] - shifts[1], *operands[2:]
-            wanted = training(program, shifted, gradient)
+            # With no scores, newer versions of torch's own operator give the mask no gradient at all.
+            wanted = training(lambda *x: program(*x, written_out), shifted, gradient)
             torch.testing.assert_close(training(ours, shifted, gradient), wanted, rtol=1e-4, atol=1e-4)
         with torch.enable_grad():
             report = cupola.explain(program, [x.requires_grad_() for x in operands], backward=True)

@@ -30,9 +30,15 @@ def placed(where, multiprocessors=2):
 @pytest.fixture
 def tf32():
     before = torch.get_float32_matmul_precision()
+    # Setting that sets these too, and Dynamo's guards tell "ieee" from the default.
+    backends = {
+        backend: backend.fp32_precision for backend in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
+    }
     torch.set_float32_matmul_precision("high")
     yield
     torch.set_float32_matmul_precision(before)
+    for backend, precision in backends.items():
+        backend.fp32_precision = precision
 
 
 def check(name, sizes, where, **settings):
