@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "ir/graph/builder.h"
+#include "ir/strides.h"
 
 // Pieces that several families of lowerings share.
 namespace cupola::lowering {
@@ -17,6 +18,11 @@ struct Bounds {
 
 // The least and the greatest finite value, or for I64 the nearest doubles inside them.
 Bounds finite_range(DType dtype);
+
+inline Type contiguous_type(DType dtype, Place place, const Shape& sizes) {
+  return {ValueKind::Tensor, dtype, place, sizes, contiguous_strides(sizes)};
+}
+inline Type contiguous_type(Value x) { return contiguous_type(x.dtype(), x.place(), x.sizes()); }
 
 inline Value widen(Value x) { return x.to(widened(x.dtype())); }
 // A cast as eager does it, out of range too.

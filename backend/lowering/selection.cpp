@@ -107,18 +107,15 @@ bool needs_sorting(const Site& s) { return s.must_be_ordered() && is_float(s.dty
 
 Value sorted_add(Value base, const std::vector<Value>& indices, Value source) {
   Builder& builder = base.builder();
-  const auto dense = [](Value x) {
-    return Type{.dtype = x.dtype(), .place = x.place(), .sizes = x.sizes(), .strides = contiguous_strides(x.sizes())};
-  };
   const auto tensor = [&](Value x) {
-    Type type = dense(x);
+    Type type = contiguous_type(x);
     type.place = base.place();
     return Argument{Reference{builder.materialize(x, type).id()}};
   };
   Argument::List list;
   for (const Value& index : indices) list.push_back(index ? tensor(index) : Argument());
   const Call call{.op = "aten::index_put", .arguments = {tensor(base), {list}, tensor(source), {true}}};
-  return builder.result(builder.call(call), 0, dense(base));
+  return builder.result(builder.call(call), 0, contiguous_type(base));
 }
 
 Value accumulate(const Site& s, Value base, const Selection& to, Value source, Value mask) {

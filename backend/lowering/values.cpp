@@ -4,6 +4,7 @@
 #include <limits>
 #include <utility>
 
+#include "backend/lowering/formulas.h"
 #include "ir/error.h"
 #include "ir/strides.h"
 
@@ -43,8 +44,7 @@ ValueMap::Entry& ValueMap::entry(int id) {
 
 Value ValueMap::stored(Value x) {
   Value& copy = copies_[x.id()];
-  if (!copy)
-    copy = builder_.materialize(x, {ValueKind::Tensor, x.dtype(), x.place(), x.sizes(), contiguous_strides(x.sizes())});
+  if (!copy) copy = builder_.materialize(x, contiguous_type(x));
   return copy;
 }
 

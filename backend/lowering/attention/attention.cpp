@@ -21,10 +21,6 @@ constexpr int64_t kRun = 64;
 constexpr int64_t kPiece = 8;
 constexpr int64_t kKeysInBlock = 128;
 
-Type dense_f32(Place place, const Shape& sizes) {
-  return {ValueKind::Tensor, DType::F32, place, sizes, contiguous_strides(sizes)};
-}
-
 // From [batch, key heads, ...] to [batch, heads, ...].
 Value for_each_member(Value x, int64_t group) {
   Shape sizes = x.sizes();
@@ -34,7 +30,9 @@ Value for_each_member(Value x, int64_t group) {
   return x.builder().reindex(x, sizes, at);
 }
 
-Value cut_to(Value lines, int64_t width) { return lines.builder().slice(lines, 3, 0, width); }
+Value unpadded(const Site& s, Value lines, int64_t width) {
+  return value_of(s, lines.size(3)) == width ? lines : s.builder().slice(lines, 3, 0, width);
+}
 
 // Adds up the batches and the heads that share a key or a value.
 Value summed_to(Value x, const Shape& sizes) {
@@ -95,7 +93,7 @@ Type AttentionBuilder::padded(Type lines) const {
   const int64_t width = value_of(s_, lines.sizes[3]);
   if (!s_.runs_gpu_kernels() || width % kPiece == 0) return lines;
   lines.sizes[3] = ceil_div(width, kPiece) * kPiece;
-  return {ValueKind::Tensor, lines.dtype, lines.place, lines.sizes, contiguous_strides(lines.sizes)};
+  return contiguous_type(lines.dtype, lines.place, lines.sizes);
 }
 
 Value AttentionBuilder::padded(Value lines) const {
@@ -156,12 +154,12 @@ Attended AttentionBuilder::forward(const Slots& slots) const {
   never_store(slots);
   const Value attention = builder.attention(settings(Pass::Forward, slots), operands);
   const auto statistic = [&](Kind kind) {
-    return builder.attention_result(attention, {kind}, dense_f32(s_.place(), rows()));
+    return builder.attention_result(attention, {kind}, contiguous_type(DType::F32, s_.place(), rows()));
   };
   const Type output = padded(s_.result());
   Attended attended = {builder.attention_result(attention, {Kind::Output}, output), statistic(Kind::LogSumExp),
                        statistic(Kind::Peak), statistic(Kind::LogTotal)};
-  if (output.sizes != s_.result().sizes) attended.output = cut_to(attended.output, heads_.value_width);
+  attended.output = unpadded(s_, attended.output, heads_.value_width);
   return attended;
 }
 
@@ -195,10 +193,8 @@ std::vector<Value> AttentionBuilder::backward(const Slots& slots, const Pullback
     const Value further = builder.attention(settings(Pass::ByQueries, slots), operands);
     for (Collector& collector : collectors) collector.join_further_pass(further);
   }
-  for (int position = 0; position < 3; ++position) {
-    const int64_t width = position == 2 ? heads_.value_width : heads_.width;
-    if (value_of(s_, results[position].size(3)) != width) results[position] = cut_to(results[position], width);
-  }
+  for (int position = 0; position < 3; ++position)
+    results[position] = unpadded(s_, results[position], position == 2 ? heads_.value_width : heads_.width);
   std::ranges::transform(collectors, std::back_inserter(results), &Collector::total);
   return results;
 }
@@ -229,12 +225,13 @@ std::vector<Value> AttentionBuilder::gradients_by_keys(const Slots& slots, std::
   Value pass;
   for (const int position : {1, 2}) {
     if (!pass || !fits) pass = builder.attention(settings(Pass::ByKeys, slots), operands);
-    const Type type =
-        is_summed(position) ? dense_f32(s_.place(), operands[position].sizes()) : padded(result_like(position));
+    const Type type = is_summed(position) ? contiguous_type(DType::F32, s_.place(), operands[position].sizes())
+                                          : padded(result_like(position));
     results.push_back(builder.attention_result(pass, {position == 1 ? Kind::Gradient : Kind::ValueGradient}, type,
                                                {factors[position - 1]}));
-    if (position == 2) break;
-    for (Collector& collector : collectors) collector.join_pass_by_keys(pass);
+    if (position == 1) {
+      for (Collector& collector : collectors) collector.join_pass_by_keys(pass);
+    }
   }
   for (const int position : {1, 2}) {
     if (is_summed(position))

@@ -30,10 +30,6 @@ constexpr int64_t kMostCopiedOnCpu = 1 << 20;
 
 bool needs_fixed_point(const Site& s) { return s.options().deterministic && s.runs_gpu_kernels(); }
 
-Type dense(DType dtype, Place place, const Shape& sizes) {
-  return {ValueKind::Tensor, dtype, place, sizes, contiguous_strides(sizes)};
-}
-
 Value times(Value amount, Value factor) { return factor ? zero_unless(not_equal(factor, 0), amount * factor) : amount; }
 
 // Then only the attention's own kernels can compute it.
@@ -138,12 +134,12 @@ void Collector::put_heads_outermost() {
 }
 
 Value Collector::sums_of(Value pass) const {
-  const Type type = dense(is_fixed_ ? DType::I64 : DType::F32, s_.place(), sizes_);
+  const Type type = contiguous_type(is_fixed_ ? DType::I64 : DType::F32, s_.place(), sizes_);
   return s_.builder().attention_result(pass, {Kind::Sums}, type, {sum_.amount, slot_});
 }
 
 Value Collector::row_sums_of(Value pass, Value amount) const {
-  const Type type = dense(DType::F32, s_.place(), {scores_[kBatch], scores_[kHead], scores_[kQuery], 1});
+  const Type type = contiguous_type(DType::F32, s_.place(), {scores_[kBatch], scores_[kHead], scores_[kQuery], 1});
   return s_.builder().attention_result(pass, {Kind::RowSums}, type, {amount});
 }
 

@@ -104,8 +104,8 @@ struct ScorePlace {
   std::string score;  // C++ for each lane's, which is minus infinity past the tile's end.
   bool is_mixed = false;
 };
-// Prints a loop over the thread's `scores` for tiles that are mixed, and one for the others. With
-// `changes_only`, a loop is left out if its slot is just the product.
+// Prints a loop over the thread's `scores` for tiles that are mixed, and one for the others.
+// With `changes_only`, a loop is left out if its slot is just the product.
 void for_each_score(const AttentionTiles& tiles, const Index& first_line, bool changes_only,
                     const std::function<void(const ScorePlace&)>& print);
 // Multiplies the weights in `scores` by the dropout.

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from cupola._compile.dynamo_graph import example, has_shape, name_of
-from cupola._compile.fx_edits import hint_of
+from cupola._compile.fx_edits import axis_order
 from cupola._torch_compat import FakeTensor
 from cupola._torch_compat.tangents import tangents_in_order
 
@@ -42,7 +42,7 @@ def _is_attention(node: Node) -> bool:
 
 def _permutation_of(result: Tensor) -> tuple[int, ...] | None:
     axes = range(result.dim())
-    order = tuple(sorted(axes, key=lambda axis: -hint_of(result.stride()[axis])))
+    order = tuple(axis_order(result))
     return order if _is_dense(result, order) and not _is_dense(result, axes) else None
 
 
