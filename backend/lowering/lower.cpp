@@ -11,6 +11,7 @@
 #include "backend/lowering/subgraph.h"
 #include "backend/lowering/table.h"
 #include "ir/error.h"
+#include "ir/trace/builtins.h"
 
 namespace cupola {
 namespace lowering {
@@ -291,6 +292,7 @@ std::vector<std::string> lowered_operators() {
   std::vector<std::string> ops = lowering::lowerings().operators();
   // Most of these calls are the library's, so nobody may count on a kernel.
   std::erase_if(ops, is_convolution);
+  std::erase(ops, builtins::kStrip);  // Only a pass calls it.
   ops.insert(ops.end(), lowering::layout_views().begin(), lowering::layout_views().end());
   ops.insert(ops.end(), {"aten::view.dtype", "aten::copy_"});
   return ops;

@@ -13,17 +13,6 @@ constexpr int64_t kMostChunks = 32;
 // The activation's gradient has few tiles, so a chunk that is cut finer leaves a tenth of the GPU idle there.
 constexpr int64_t kTokensInStep = 512;
 
-bool is_known_at_entry(const Trace& trace, const Index& size) {
-  bool known = true;
-  for_each_atom(size, [&](const Atom& atom) {
-    if (atom.kind != AtomKind::Symbol) return;
-    known &= std::ranges::any_of(trace.inputs, [&](int input) {
-      return std::ranges::count(trace.values[input].bindings, atom.id, &Binding::symbol) > 0;
-    });
-  });
-  return known;
-}
-
 // Where each chunk starts, and then where the last one ends. Only that one's size may be symbolic, so the others share
 // their kernels, also with the plans for other numbers of chunks.
 Shape bounds_of_chunks(const Index& tokens, int64_t most, Sizes sizes, const PassContext& context) {

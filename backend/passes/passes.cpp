@@ -19,9 +19,10 @@ bool tunes_fully(const Options& options) {
   return options.mode == Mode::MaxAutotune || options.mode == Mode::MaxAutotuneNoCudaGraphs;
 }
 
-constexpr std::array<NamedPass, 11> kPasses = {{
+constexpr std::array<NamedPass, 12> kPasses = {{
     {"fuse_attention", passes::fuse_attention, [](const Options& o) { return o.fuse_attention.value_or(true); }},
     {"share_heads", passes::share_heads},
+    {"strip_attention", passes::strip_attention},
     // Where a bias is rounded would depend on who else reads the sum, as a backward pass does.
     {"move_biases", passes::move_biases,
      [](const Options& o) { return o.move_bias.value_or(tunes_fully(o)) && !o.batch_invariant; }},

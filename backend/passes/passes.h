@@ -31,6 +31,7 @@ namespace passes {
 
 Trace fuse_attention(Trace trace, const PassContext& context);
 Trace share_heads(Trace trace, const PassContext& context);
+Trace strip_attention(Trace trace, const PassContext& context);
 Trace move_biases(Trace trace, const PassContext& context);
 Trace narrow_sorts(Trace trace, const PassContext& context);
 Trace choose_layouts(Trace trace, const PassContext& context);

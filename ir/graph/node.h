@@ -232,6 +232,8 @@ struct Attention {
   Pass pass = Pass::Forward;
   int block_queries = 1;
   int block_keys = 1;
+  // Every line is a multiple of this wide, apart from those of the keys and values, which zeros fill up.
+  int piece = 1;
   // The softmax takes the slots times this positive number, in one step with its subtraction. With none it takes them
   // as they are, which suits scores that are too large for that.
   std::optional<double> scale;

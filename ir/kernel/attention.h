@@ -17,6 +17,9 @@ struct AttentionKernel : KernelBody {
   int group = 1;
   int width = 1;
   int value_width = 1;
+  // How much of those two the keys and the values have. The rest is zeros.
+  int key_elements = 1;
+  int value_elements = 1;
   node::Attention settings;
 
   // By position and element.

@@ -33,6 +33,9 @@ constexpr std::string_view kFlexAttentionBackward = "flex_attention_backward#";
 // Nor are these, which are operators: see backend/fallback/attention.h.
 constexpr std::string_view kAttention = "cupola::attention";
 constexpr std::string_view kAttentionBackward = "cupola::attention_backward";
+// So is this: (x, axis, first, length, key axis or None). It gives that range of the axis, whose start is an I64 tensor
+// with no axes. The work behind x that varies along both axes is done for that range alone.
+constexpr std::string_view kStrip = "cupola::strip";
 
 constexpr bool has(std::string_view op) {
   return op == kInvoke || op == kCond || op == kWhileLoop || op == kStackedWhileLoop || op == kScan || op == kFormula;

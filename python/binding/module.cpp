@@ -6,6 +6,7 @@
 #include "backend/lowering/attention/choice.h"
 #include "backend/lowering/lower.h"
 #include "backend/passes/heads/chunk_size.h"
+#include "backend/passes/strips/strip_size.h"
 #include "include/cupola/stats.h"
 #include "python/binding/values.h"
 
@@ -51,6 +52,7 @@ PYBIND11_MODULE(_C, module) {
   bind_hooks(module);
   module.def("lowered_operators", &lowered_operators);
   module.def("most_tokens_in_chunk", &most_tokens_in_chunk);
+  module.def("count_of_strips", &count_of_strips);
   module.def("takes_whole_attention", &takes_whole_attention);
   module.def("stats", &stats);
 }

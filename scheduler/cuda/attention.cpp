@@ -1,5 +1,6 @@
 // The rules behind the schedules of attention kernels.
 #include <bit>
+#include <numeric>
 
 #include "scheduler/cuda/batch_biases.h"
 #include "scheduler/cuda/operands.h"
@@ -17,21 +18,24 @@ constexpr int64_t kMostBytesUnsplit = 128 << 10;
 constexpr int kNarrow = 64;
 constexpr int kFewestLines = 16;
 
-bool lies_in_aligned_pieces(const AttentionKernel& kernel, ScalarId id, const Situation& situation) {
+int bytes_in_copy(const AttentionKernel& kernel, ScalarId id, const Situation& situation) {
+  constexpr int kSmallestCopy = 4;
   const Scalar& load = kernel.scalars[id];
-  if (!is_direct_load(load) || !situation.aligned[load.buffer] || !moves_by_one(load.index, kColumn)) return false;
+  if (!is_direct_load(load) || !situation.aligned[load.buffer] || !moves_by_one(load.index, kColumn)) return 0;
   const Index line = with_variable(load.index, kColumn, 0);
-  const int piece = kAlignment / size_of(load.dtype);
-  return line.offset() % piece == 0 && std::ranges::all_of(line.terms(), [&](Term term) {
-           std::erase_if(term.factors, [](const AtomPtr& atom) { return !atom->uniform; });
-           return Index::of(term).evaluate(situation.sizes) % piece == 0;
-         });
+  int64_t elements = std::gcd(line.offset(), kAlignment / size_of(load.dtype));
+  for (Term term : line.terms()) {
+    std::erase_if(term.factors, [](const AtomPtr& atom) { return !atom->uniform; });
+    elements = std::gcd(elements, Index::of(term).evaluate(situation.sizes));
+  }
+  const int bytes = static_cast<int>(elements) * size_of(load.dtype);
+  return bytes >= kSmallestCopy ? bytes : 0;
 }
 
 bool suits_map(const AttentionKernel& kernel, ScalarId id, const Situation& situation) {
   const std::optional<StridedLines> lines = strided_lines(kernel, id);
   const auto steps_on = [&](const Index& stride) { return stride.evaluate(situation.sizes) > 0; };
-  return lines && lies_in_aligned_pieces(kernel, id, situation) && steps_on(lines->line_stride) &&
+  return lines && bytes_in_copy(kernel, id, situation) == kAlignment && steps_on(lines->line_stride) &&
          std::ranges::all_of(lines->outer, steps_on, &StridedLines::Axis::stride);
 }
 
@@ -157,8 +161,8 @@ std::vector<AttentionSchedule> schedules_for(const AttentionKernel& kernel, cons
   schedule.splits = splits_for(schedule, kernel, target, situation.sizes);
   keep_batch_biases(schedule, kernel, target, situation.sizes);
   for (size_t which = 0; const ScalarId operand : {kernel.query, kernel.key, kernel.value})
-    schedule.copies[which++] = lies_in_aligned_pieces(kernel, operand, situation);
-  if (kernel.backward) schedule.copies[3] = lies_in_aligned_pieces(kernel, kernel.backward->output_gradient, situation);
+    schedule.copies[which++] = bytes_in_copy(kernel, operand, situation);
+  if (kernel.backward) schedule.copies[3] = bytes_in_copy(kernel, kernel.backward->output_gradient, situation);
   schedule.by_maps = schedule.by_warp_groups && streams_by_maps(kernel, situation);
   return {schedule};
 }

@@ -129,6 +129,7 @@ AttentionKernel attention_kernel(const Graph& graph, const Storage& storage, Nod
   const Node& node = graph[id];
   const Shape& query = graph[node.operands[Attention::kQuery]].type.sizes;
   const Shape& value = graph[node.operands[Attention::kValue]].type.sizes;
+  const auto& settings = node.as<Attention>();
   const auto fixed = [](const Index& size) { return static_cast<int>(size.constant().value()); };
   AttentionKernel kernel{.batches = query[0],
                          .key_heads = value[1],
@@ -136,8 +137,10 @@ AttentionKernel attention_kernel(const Graph& graph, const Storage& storage, Nod
                          .keys = value[2],
                          .group = fixed(query[1] / value[1]),
                          .width = fixed(query[3]),
-                         .value_width = fixed(value[3]),
-                         .settings = node.as<Attention>()};
+                         .value_width = fixed(ceil_div(value[3], settings.piece) * settings.piece),
+                         .key_elements = fixed(graph[node.operands[Attention::kKey]].type.sizes[3]),
+                         .value_elements = fixed(value[3]),
+                         .settings = settings};
 
   Inliner inliner(graph, storage, node.type.place);
   AttentionKernel::Backward backward;
@@ -147,8 +150,8 @@ AttentionKernel attention_kernel(const Graph& graph, const Storage& storage, Nod
     *bound = inliner.builder().add(Scalar{.kind = ScalarKind::Sum, .number = count++});
   const auto read = [&](int position, const Coordinates& at) { return inliner.read(node.operands[position], at); };
   kernel.query = read(Attention::kQuery, by_head(kernel, kernel.queries, kernel.width));
-  kernel.key = read(Attention::kKey, by_key_head(kernel, kernel.keys, kernel.width));
-  kernel.value = read(Attention::kValue, by_key_head(kernel, kernel.keys, kernel.value_width));
+  kernel.key = read(Attention::kKey, by_key_head(kernel, kernel.keys, kernel.key_elements));
+  kernel.value = read(Attention::kValue, by_key_head(kernel, kernel.keys, kernel.value_elements));
   kernel.score = read(Attention::kScore, by_head(kernel, kernel.queries, kernel.keys));
   kernel.masked = read(Attention::kMasked, by_head(kernel, kernel.queries, kernel.keys));
   kernel.needed = read(Attention::kNeeded, by_head(kernel, kernel.query_blocks(), kernel.key_blocks()));

@@ -144,14 +144,14 @@ class Grid final : public Machine {
     overlap_ = overlap;
   }
 
-  void copy_async(void* to, const void* from, unsigned bytes) override {
-    check_alignment(to, 16);
-    if (bytes > 0) check_alignment(from, 16);
-    check_bounds(to, 16);
+  void copy_async(void* to, const void* from, unsigned size, unsigned bytes) override {
+    check_alignment(to, size);
+    if (bytes > 0) check_alignment(from, size);
+    check_bounds(to, size);
     if (bytes > 0) check_bounds(from, bytes);
     Thread& thread = threads_[current_];
     thread.read_early |= !thread.has_waited;
-    std::vector<uint8_t> contents(16);
+    std::vector<uint8_t> contents(size);
     std::memcpy(contents.data(), from, bytes);
     thread.copies.emplace_back(Transfer(to, std::move(contents)), thread.commits);
   }

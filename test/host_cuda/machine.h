@@ -17,7 +17,7 @@ class Machine {
   virtual void wait_for_predecessor(unsigned overlap) = 0;
 
   // A copy reads its source when it starts, and lands as late as it may.
-  virtual void copy_async(void* to, const void* from, unsigned bytes) = 0;
+  virtual void copy_async(void* to, const void* from, unsigned size, unsigned bytes) = 0;
   virtual void commit_copies() = 0;
   virtual void wait_for_copies(int pending) = 0;
 

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import json
 import os
 import subprocess
@@ -33,6 +34,18 @@ def saved_by(fn, *args):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         return fn(*args), saved
+
+
+def peak_bytes(run, device="cpu"):
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        run()
+    events = sorted((x for x in profile.kineto_results.events() if x.name() == "[memory]"), key=lambda x: x.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
 
 
 def edit_kernels(monkeypatch, folder, edit):

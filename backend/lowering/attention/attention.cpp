@@ -18,7 +18,7 @@ constexpr Bounds kFoldedScales = {0x1p-10, 0x1p4};
 // A GPU's registers hold the gradients of this many elements of a key and its value, which go in runs of 64.
 constexpr int64_t kMostElementsAtOnce = 256;
 constexpr int64_t kRun = 64;
-constexpr int64_t kPiece = 8;
+constexpr int kPiece = 8;
 constexpr int64_t kKeysInBlock = 128;
 
 // From [batch, key heads, ...] to [batch, heads, ...].
@@ -85,7 +85,12 @@ AttentionBuilder::AttentionBuilder(const Site& s) : s_(s) {
   operands_ = {expand(s.tensor(0), {query[0], sizes_[1], query[2], width}),
                expand(s.tensor(1), {query[0], key_heads, key[2], width}),
                expand(s.tensor(2), {query[0], key_heads, key[2], value_width})};
-  for (Value& operand : operands_) operand = padded(operand);
+  operands_[0] = padded(operands_[0]);
+  // Many queries repay a copy that is quicker to load. For a few it would be most of the work, and read a whole cache.
+  const bool is_ragged = width % kPiece != 0 || value_width % kPiece != 0;
+  if (s.runs_gpu_kernels() && is_ragged && !is_at_most(s, query[2], kMostFewRows)) {
+    for (const int position : {1, 2}) operands_[position] = padded(operands_[position]);
+  }
   first_ = s.builder().graph().size();
 }
 
@@ -143,8 +148,13 @@ void AttentionBuilder::never_store(const Slots& slots) const {
 }
 
 node::Attention AttentionBuilder::settings(Pass pass, const Slots& slots) const {
-  return {pass,        slots.table.block_queries, slots.table.block_keys,
-          slots.scale, slots.blank_rows_are_nan,  s_.options().batch_invariant};
+  return {.pass = pass,
+          .block_queries = slots.table.block_queries,
+          .block_keys = slots.table.block_keys,
+          .piece = s_.runs_gpu_kernels() ? kPiece : 1,
+          .scale = slots.scale,
+          .blank_rows_are_nan = slots.blank_rows_are_nan,
+          .is_batch_invariant = s_.options().batch_invariant};
 }
 
 Attended AttentionBuilder::forward(const Slots& slots) const {
@@ -225,8 +235,8 @@ std::vector<Value> AttentionBuilder::gradients_by_keys(const Slots& slots, std::
   Value pass;
   for (const int position : {1, 2}) {
     if (!pass || !fits) pass = builder.attention(settings(Pass::ByKeys, slots), operands);
-    const Type type = is_summed(position) ? contiguous_type(DType::F32, s_.place(), operands[position].sizes())
-                                          : padded(result_like(position));
+    const Type type = padded(is_summed(position) ? contiguous_type(DType::F32, s_.place(), operands[position].sizes())
+                                          : result_like(position));
     results.push_back(builder.attention_result(pass, {position == 1 ? Kind::Gradient : Kind::ValueGradient}, type,
                                                {factors[position - 1]}));
     if (position == 1) {

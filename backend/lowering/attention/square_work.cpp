@@ -2,7 +2,6 @@
 
 #include <set>
 
-#include "backend/lowering/variation.h"
 #include "ir/index/size.h"
 
 namespace cupola::lowering {
@@ -12,17 +11,16 @@ namespace {
 constexpr size_t kMostWork = 256;
 // A sum of more, such as the scores of all layers so far, would keep them all in memory.
 constexpr int kMostLoads = 3;
-constexpr AxisSet kQueriesAndKeys = 0b1100;
 
 struct Placed {
   Value value;
   std::vector<Index> at;  // Where a score reads it, in terms of the scores' axes.
 
-  bool is_square() const {
+  bool is_square(AxisSet sides) const {
     const AxisSet varying = varying_axes(value);
     AxisSet followed = 0;
     for (int axis = 0; axis < value.rank(); ++axis) followed |= (varying >> axis & 1) != 0 ? axes_in(at[axis]) : 0;
-    return (followed & kQueriesAndKeys) == kQueriesAndKeys;
+    return (followed & sides) == sides;
   }
 
   Placed operand(int position) const {
@@ -51,14 +49,14 @@ struct Work {
   bool is_whole = true;
 };
 
-Work work_of(Value term) {
+Work work_of(Value term, AxisSet sides) {
   std::vector<Placed> found = {{term, axis_variables(term.sizes())}};
   std::set<uint64_t> seen;
   Work work;
   for (size_t next = 0; next < found.size() && work.is_whole; ++next) {
     const Placed x = found[next];
     const Node& node = x.value.node();
-    if (node.is<node::Scores, node::Iota, node::Random>() || !x.is_square() || !seen.insert(x.hash()).second) continue;
+    if (node.is<node::Scores, node::Iota, node::Random>() || !x.is_square(sides) || !seen.insert(x.hash()).second) continue;
     if (!node.is<node::Map, node::Require, node::Reindex, node::Concat>()) {
       ++work.loads;
       continue;
@@ -72,17 +70,17 @@ Work work_of(Value term) {
 
 }  // namespace
 
-std::vector<Value> work_for_each_score(Value term) { return work_of(term).nodes; }
+std::vector<Value> work_for_each_score(Value term) { return work_of(term, kQueriesAndKeys).nodes; }
 
-void never_store_work_for(Value term) {
-  const Work work = work_of(term);
+void never_store_work_for(Value term, AxisSet sides) {
+  const Work work = work_of(term, sides);
   if (!work.is_whole || work.loads > kMostLoads) return;
   for (const Value node : work.nodes) term.builder().never_store(node);
 }
 
 bool is_computed_for_each_score(Value term) {
   Placed x{term, axis_variables(term.sizes())};
-  if (!x.is_square()) return false;
+  if (!x.is_square(kQueriesAndKeys)) return false;
   while (x.value.node().rearranges() || x.value.node().maps(Op::Cast)) x = x.operand(0);
   return !x.value.node().in_memory() || x.value.node().is<node::Materialize>();
 }

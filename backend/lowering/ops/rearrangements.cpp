@@ -1,8 +1,10 @@
-// Ops that move elements to places that are known without reading a tensor.
+// Ops that move elements in regular patterns.
 
 #include <algorithm>
 
+#include "backend/lowering/attention/square_work.h"
 #include "backend/lowering/table.h"
+#include "ir/trace/builtins.h"
 
 namespace cupola::lowering {
 namespace {
@@ -208,6 +210,19 @@ Value triangle(const Site& s, bool upper) {
   return where(upper ? diagonal >= edge : diagonal <= edge, x, s.filled({}, 0, s.dtype()));
 }
 
+Value strip(const Site& s) {
+  const Value x = s.tensor(0);
+  const int axis = s.axis(1, x.rank());
+  if (s.has(4)) never_store_work_for(x, AxisSet{1} << axis | AxisSet{1} << s.axis(4, x.rank()));
+  const Shape& sizes = s.result().sizes;
+  const Index last_start = (x.size(axis) - sizes[axis]).as_size();
+  // The tuner makes up the tensors that it times a kernel on.
+  const Value start = minimum(maximum(s.tensor(2), 0), size_like(s.tensor(2), last_start));
+  std::vector<Index> at = axis_variables(sizes);
+  at[axis] = at[axis] + Index::variable(Role::Indirect, 0, last_start + 1);
+  return s.builder().reindex(x, sizes, at, {start});
+}
+
 }  // namespace
 
 void add_rearrangements(Table& table) {
@@ -220,6 +235,7 @@ void add_rearrangements(Table& table) {
   table.add("select_backward", [](const Site& s) { return embed_selection(s, {}, 0); });
   table.add("diagonal_scatter", diagonal_scatter);
   table.add("as_strided_scatter", as_strided_scatter);
+  table.add(builtins::kStrip, strip);
   table.add("flip", flip);
   table.add("roll", roll);
   table.add("repeat", repeat);

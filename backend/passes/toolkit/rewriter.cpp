@@ -128,11 +128,13 @@ Tensor Rewriter::pointwise(std::string op, std::vector<Argument> arguments, DTyp
   return emit(std::move(op), std::move(arguments), std::move(type));
 }
 
-Tensor Rewriter::view(const View& view) {
+Tensor Rewriter::view(const View& view, const Index& skipped) {
   const Tensor x = view.tensor;
-  if (view.sizes == x.sizes() && view.strides == x.strides()) return x;
-  return add_call("aten::as_strided", {x, list_of(view.sizes), list_of(view.strides)},
-                  {{ValueKind::Tensor, x.dtype(), x.place(), view.sizes, view.strides}, x.value->storage_offset});
+  if (view.sizes == x.sizes() && view.strides == x.strides() && skipped == 0) return x;
+  const Index offset = x.value->storage_offset + skipped;
+  return add_call("aten::as_strided",
+                  {x, list_of(view.sizes), list_of(view.strides), skipped == 0 ? Argument() : Argument{offset}},
+                  {{ValueKind::Tensor, x.dtype(), x.place(), view.sizes, view.strides}, offset});
 }
 
 Tensor Rewriter::slice(Tensor x, int axis, const Index& start, const Index& count) {
@@ -140,6 +142,10 @@ Tensor Rewriter::slice(Tensor x, int axis, const Index& start, const Index& coun
   TraceValue part{x.type(), x.value->storage_offset + start * x.stride(axis)};
   part.type.sizes.at(axis) = count;
   return add_call("aten::slice.Tensor", {x, {Index(axis)}, {start}, {start + count}}, std::move(part));
+}
+
+Tensor Rewriter::empty(const Type& type) {
+  return emit("aten::empty_strided", {list_of(type.sizes), list_of(type.strides), {type.dtype}, {}, {type.place}}, type);
 }
 
 Tensor Rewriter::copy(Tensor x, const Shape& strides) {

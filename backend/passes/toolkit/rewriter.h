@@ -32,8 +32,9 @@ class Rewriter : public Uses {
                                                const std::vector<std::optional<Type>>& results);
   // The result has the arguments' sizes, broadcast, and the order of axes of the first that has those sizes.
   Tensor pointwise(std::string op, std::vector<Argument> arguments, DType dtype);
-  Tensor view(const View& view);
+  Tensor view(const View& view, const Index& skipped = 0);
   Tensor slice(Tensor x, int axis, const Index& start, const Index& count);
+  Tensor empty(const Type& type);
   Tensor copy(Tensor x, const Shape& strides);
   Tensor cast(Tensor x, DType dtype);
   // A view if there is one, or else a view of a contiguous copy.

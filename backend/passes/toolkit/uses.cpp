@@ -7,6 +7,17 @@
 
 namespace cupola::passes {
 
+bool is_known_at_entry(const Trace& trace, const Index& size) {
+  bool known = true;
+  for_each_atom(size, [&](const Atom& atom) {
+    if (atom.kind != AtomKind::Symbol) return;
+    known &= std::ranges::any_of(trace.inputs, [&](int input) {
+      return std::ranges::count(trace.values[input].bindings, atom.id, &Binding::symbol) > 0;
+    });
+  });
+  return known;
+}
+
 Uses::Uses(const Trace& trace)
     : trace_(trace),
       bases_(trace.values.size()),

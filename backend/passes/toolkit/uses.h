@@ -7,6 +7,9 @@
 
 namespace cupola::passes {
 
+// Whether the inputs alone decide it.
+bool is_known_at_entry(const Trace& trace, const Index& size);
+
 // Who makes and who reads each tensor of a trace. Each front end writes views in its own way, so these look through
 // them: a view counts as its base, the tensor that owns its memory.
 class Uses {

@@ -27,12 +27,6 @@ Runs runs_of(const View& view, const Axes& order) {
 
 Runs runs_of(const View& view) { return runs_of(view, all_axes(view.rank())); }
 
-std::optional<Index> exact_quotient(const Index& a, const Index& b) {
-  if (b == 0) return std::nullopt;
-  Index quotient = a / b;
-  return quotient * b == a ? std::optional(std::move(quotient)) : std::nullopt;
-}
-
 // Deals the runs to axes of those sizes, which are taken in that order. It cuts a run where an axis ends inside it.
 std::optional<std::vector<Runs>> deal(Runs runs, const Shape& sizes, const Axes& order) {
   std::vector<Runs> axes(sizes.size());
@@ -74,6 +68,12 @@ std::optional<View> view_of(Tensor tensor, const std::vector<Runs>& axes) {
 bool starts_at(Tensor x, Tensor other) { return x.value->storage_offset == other.value->storage_offset; }
 
 }  // namespace
+
+std::optional<Index> exact_quotient(const Index& a, const Index& b) {
+  if (b == 0) return std::nullopt;
+  Index quotient = a / b;
+  return quotient * b == a ? std::optional(std::move(quotient)) : std::nullopt;
+}
 
 View::View(Tensor whole) : View(whole, whole.sizes(), whole.strides()) {}
 

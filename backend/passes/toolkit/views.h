@@ -8,6 +8,8 @@
 // Reasoning about layouts, which emits nothing. An empty answer means "not shown at every size".
 namespace cupola::passes {
 
+std::optional<Index> exact_quotient(const Index& a, const Index& b);
+
 // The memory of a tensor, from its first element on, under a layout that may differ from its own.
 struct View {
   View(Tensor whole);  // NOLINT(google-explicit-constructor)

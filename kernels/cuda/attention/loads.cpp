@@ -19,6 +19,10 @@ int width_of(const AttentionKernel& kernel, Operand which) {
   return which >= kValue ? kernel.value_width : kernel.width;
 }
 
+int elements_of(const AttentionKernel& kernel, Operand which) {
+  return which == kKey ? kernel.key_elements : which == kValue ? kernel.value_elements : width_of(kernel, which);
+}
+
 std::array<Operand, 2> streamed_by(const AttentionKernel& kernel) {
   return kernel.is_by_keys() ? std::array{kQuery, kOutputGradient} : std::array{kKey, kValue};
 }
@@ -36,15 +40,22 @@ void load_lines(const AttentionTiles& tiles, Operand which, bool is_held, std::s
   out.open("each_piece<{}, {}, {}>({}, [&](u8* to, idx line, idx piece)", lines, pieces, tiles.schedule.threads(), to);
   const Index line = first + out.variable("line", lines);
   std::string inside = length.known_multiple() % lines == 0 ? "true" : out.text(line) + " < " + out.text(length);
-  if (pieces % 2 != 0) inside += fmt::format(" && piece < {}", pieces);
-  const bool copies = tiles.schedule.copies[which];
-  Body body(out, {is_held ? tiles.position_of(line) : line, out.variable("piece", pieces) * in_piece,
-                  Points::Along::Columns, copies ? 1 : in_piece});
-  if (copies) {
-    out.line("copy_async(to, {}, {} ? 16 : 0);", body.pointer_to(operand), inside);
+  const int elements = elements_of(kernel, which);
+  const int filled = (elements + in_piece - 1) / in_piece;
+  if (filled % 2 != 0 || filled < pieces) inside += fmt::format(" && piece < {}", filled);
+  const bool is_ragged = elements % in_piece != 0;
+  if (is_ragged) out.line("const int count = least({0} - piece * {1}, {1});", elements, in_piece);
+  const int copied = tiles.schedule.copies[which];
+  Body body(out, {is_held ? tiles.position_of(line) : line, out.variable("piece", filled) * in_piece,
+                  Points::Along::Columns, copied > 0 ? 1 : in_piece, is_ragged && copied == 0 ? "count" : ""});
+  if (copied > 0) {
+    out.line("{}(to, {}, {} ? {} : 0);", copied < kAlignment ? fmt::format("copy_in_parts<{}>", copied) : "copy_async",
+             body.pointer_to(operand), inside, is_ragged ? fmt::format("count * {}", size_of(kernel.dtype())) : "16");
   } else {
     out.line("if (!({})) return write_words(to, 0, Words<4>{{}});", inside);
-    out.line("store<16>(scratch<{}>(to), {});", name_of(kernel.dtype()), body.vector(operand));
+    const std::string loaded = body.vector(operand);
+    out.line("store<16>(scratch<{}>(to), {});", name_of(kernel.dtype()),
+             is_ragged ? fmt::format("zero_from({}, count)", loaded) : loaded);
   }
   out.close(");");
 }
@@ -109,7 +120,7 @@ std::vector<TensorMapSource> tensor_maps_of(const AttentionTiles& tiles) {
     TensorMapSource& map =
         maps.emplace_back(TensorMapSource{.buffer = strided.buffer,
                                           .offset = strided.offset,
-                                          .extents = {width_of(kernel, which), tiles.length()},
+                                          .extents = {elements_of(kernel, which), tiles.length()},
                                           .strides = {strided.line_stride},
                                           .box = {TiledAttention::kPanel, tiles.schedule.streamed, 1}});
     for (const StridedLines::Axis& axis : strided.outer) {

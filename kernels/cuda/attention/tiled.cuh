@@ -76,6 +76,25 @@ INLINE void each_piece(u8* tile, const Fill& fill) {
   }
 }
 
+//: copy_in_parts
+// As copy_async(), from an address of which only PART bytes are a divisor.
+template <int PART>
+INLINE void copy_in_parts(u8* to, const void* from, int bytes) {
+  STEPS (16 / PART) {
+    const int left = bytes - PART * step;
+    copy_part_async<PART>(to + PART * step, (const u8*)from + PART * step, left < 0 ? 0 : least(left, PART));
+  }
+}
+
+//: zero_from
+template <class T, int N>
+INLINE Vec<T, N> zero_from(const Vec<T, N>& v, int count) {
+  Vec<T, N> kept = {};
+  LANES (N)
+    if (lane < count) set(kept, lane, get(v, lane));
+  return kept;
+}
+
 //: multiply_lines
 // With mma.sync. The pointers are to the warp's first row and first key.
 template <bool BRAIN, int ROWS, int KEYS, int WIDTH, int COUNT>

@@ -13,6 +13,12 @@ INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 // Waits for all but the thread's last PENDING commits.
 template <int PENDING> INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
+//: copy_part_async
+// As copy_async(), for 4 or 8 aligned bytes.
+template <int SIZE> INLINE void copy_part_async(void* to, const void* from, u32 bytes) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(SIZE), "r"(bytes) : "memory");
+}
+
 //: barrier_init barrier_arrive barrier_wait
 // A barrier's phase ends when so many arrivals, and all the bytes that it expects, have come.
 INLINE void barrier_init(u64* barrier, u32 arrivals) {

@@ -14,7 +14,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from cupola import _C, _build
-from cupola._compile import heads
+from cupola._compile import heads, strips
 from cupola._compile.arguments import sharing_of
 from cupola._logging import logger
 from cupola._torch_compat import (
@@ -41,7 +41,7 @@ def cache_tag(settings: _C.Options) -> str:
     cuda = torch.backends.cuda
     attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
     unfused = cuda.math_sdp_enabled(), cuda.fp16_bf16_reduction_math_sdp_allowed()
-    libraries = attention, unfused, torch.backends.cudnn.enabled, heads.facts_for_cache()
+    libraries = attention, unfused, torch.backends.cudnn.enabled, heads.facts_for_cache(), strips.facts_for_cache()
     return repr(("cupola", _build.identity(), settings.items(), torch.get_default_dtype(), autocast, libraries))
 
 

@@ -81,15 +81,21 @@ def _combined(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Sc
     raise NotImplementedError(f"it applies {target} to a whole tensor's gradient")
 
 
+def is_flex_call(node: Node) -> bool:
+    target = node.target
+    return isinstance(target, HigherOrderOperator) and target.name() in (FORWARD, BACKWARD) and not node.kwargs
+
+
 def as_flex_call(node: Node, module: GraphModule) -> FlexCall | None:
     """None for any other node, and for a call that no kernel would take."""
-    if not isinstance(node.target, HigherOrderOperator) or node.target.name() not in (FORWARD, BACKWARD) or node.kwargs:
+    if not is_flex_call(node):
         return None
+    op: Any = node.target
     arguments: Any = node.args
     query, key, value, *middle, blocks, scale, _, for_score, for_mask = arguments
     if example(query).dtype == torch.float64:
         return None
-    is_backward = node.target.name() == BACKWARD
+    is_backward = op.name() == BACKWARD
     saved, graphs = (middle[:-2], middle[-2:]) if is_backward else ([], middle)
     block_size = list(blocks[BLOCK_SIZE])
     operands = list(dict.fromkeys(x for x in (*for_score, *for_mask) if isinstance(x, Node)))
@@ -118,10 +124,10 @@ def as_flex_call(node: Node, module: GraphModule) -> FlexCall | None:
         try:
             traced = make_fx(modify, decomposition_table(False))(*inputs, *map(example, operands))
         except Exception as error:  # Such as vmap's, of an operator that it has no rule for at symbolic sizes.
-            logger.warning("%s runs unfused, since its score or mask cannot be traced: %s", node.target.name(), error)
+            logger.warning("%s runs unfused, since its score or mask cannot be traced: %s", op.name(), error)
             return None
     others = [operands, list(blocks[BLOCK_LISTS]), block_size, scale, *saved, *([owners] if is_backward else [])]
-    return FlexCall(node.target.name(), [query, key, value], traced, others)
+    return FlexCall(op.name(), [query, key, value], traced, others)
 
 
 def _slope_and_sums(gradients: Any, results: Sequence[Any], owners: list[int], like: Tensor) -> list[Tensor]:

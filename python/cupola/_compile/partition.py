@@ -19,6 +19,7 @@ from cupola._compile.quant import inline_regions
 from cupola._compile.recomputation import recompute_masks, recompute_unpacked_weights
 from cupola._compile.saved_layouts import save_in_chosen_layouts
 from cupola._compile.saved_tensors import SavedTensors
+from cupola._compile.strips import keep_no_scores
 from cupola._compile.whole_attention import drop_copies_of_outputs
 from cupola._torch_compat.aot_autograd import aot_config, min_cut_rematerialization_partition
 from cupola._torch_compat.this_thread import configured
@@ -42,6 +43,7 @@ def partition(
     select_instead_of_scattering(joint.graph)
     skip_one_hot_sums(joint.graph)
     drop_unread_running_statistics(joint.graph)
+    keep_no_scores(joint.graph, saved)
     replay_random_calls(joint.graph)
     if saved:
         saved.add_barriers(joint.graph)

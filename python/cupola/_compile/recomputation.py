@@ -35,7 +35,7 @@ def recompute_unpacked_weights(graph: Graph) -> None:
             are_inputs = all(x.op == "get_attr" or (x.op == "placeholder" and not is_tangent(x)) for x in sources)
             is_packed = are_inputs and any(example(source).dtype in PACKED_DTYPES for source in sources)
             if is_packed and sum(map(bytes_of, sources)) < bytes_of(operand):
-                _recompute(graph, work)
+                recompute(graph, work)
 
 
 def recompute_masks(graph: Graph, saved: SavedTensors | None) -> None:
@@ -45,10 +45,15 @@ def recompute_masks(graph: Graph, saved: SavedTensors | None) -> None:
         scores = hint_of(example(arguments[0]).shape[2] * example(arguments[1]).shape[2])
         places, factors, _ = arguments[whole_attention.WANTED_SUMS]
         for mask in filter(None, (*arguments[whole_attention.MASKS], *places, *factors)):
-            work, sources = _making_of(mask, scores)
-            kept_for_it = (x for x in sources if _elements_of(x) >= scores and not (saved and saved.is_free(x)))
-            if sum(map(bytes_of, kept_for_it)) <= bytes_of(mask):
-                _recompute(graph, work)
+            recompute_mask(graph, mask, scores, saved)
+
+
+def recompute_mask(graph: Graph, mask: Node, scores: int, saved: SavedTensors | None) -> None:
+    """From what is smaller than one head's `scores`, unless more would be saved for that."""
+    work, sources = _making_of(mask, scores)
+    kept_for_it = (x for x in sources if _elements_of(x) >= scores and not (saved and saved.is_free(x)))
+    if sum(map(bytes_of, kept_for_it)) <= bytes_of(mask):
+        recompute(graph, work)
 
 
 def _making_of(result: Node, fewest_elements: int = 0) -> tuple[set[Node], set[Node]]:
@@ -89,7 +94,7 @@ def _elements_of(node: Node) -> int:
     return 0 if _has_parts(node) else hint_of(example(node).numel())
 
 
-def _recompute(graph: Graph, nodes: set[Node]) -> None:
+def recompute(graph: Graph, nodes: set[Node]) -> None:
     """An input that is overwritten afterwards cannot be saved, so what reads it may have to be."""
     for node in nodes.difference(*(x.users for x in inputs_updated_afterwards(graph))):
         node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from cupola._C import Index, Kind, Options, Reference, Subgraph, Trace
-from cupola._compile import flex, formulas, host, quant
+from cupola._compile import flex, flex_strips, formulas, host, quant
 from cupola._compile.control_flow import as_builtin
 from cupola._compile.functionalized import expand_wrappers, lazy_clone
 from cupola._compile.host import HostCall, Slot
@@ -160,7 +160,7 @@ class Translator:
         self._origins.append(node)
 
     def _add_flex_attention(self, node: Node, call: flex.FlexCall) -> None:
-        """The eager operator runs where lowering leaves the call as it is."""
+        """The eager operator runs, in strips, where lowering leaves the call as it is."""
         arguments = [*self._argument(call.tensors), self._translated(call.modify)[0], *self._argument(call.others)]
         name = f"{call.name}#{len(self._host_calls)}"
         self._host_calls[name] = self._host_call_of(node, arguments)
@@ -259,6 +259,8 @@ class Translator:
     def _callable_of(self, node: Node) -> Any:
         if node.op == "call_module":
             return self._module.get_submodule(str(node.target))
+        if flex.is_flex_call(node):
+            return getattr(flex_strips, _name_of(node.target))
         return getattr(torch.Tensor, str(node.target)) if node.op == "call_method" else node.target
 
     def _argument(self, argument: Any) -> Any:

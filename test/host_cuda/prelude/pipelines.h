@@ -5,7 +5,8 @@
 #include "test/host_cuda/prelude/hardware.h"
 
 INLINE u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - block_memory(); }
-INLINE void copy_async(void* to, const void* from, u32 bytes = 16) { machine->copy_async(to, from, bytes); }
+INLINE void copy_async(void* to, const void* from, u32 bytes = 16) { machine->copy_async(to, from, 16, bytes); }
+template <int SIZE> INLINE void copy_part_async(void* to, const void* from, u32 bytes) { machine->copy_async(to, from, SIZE, bytes); }
 INLINE void commit_copies() { machine->commit_copies(); }
 template <int PENDING> INLINE void wait_for_copies() { machine->wait_for_copies(PENDING); }
 

@@ -1,6 +1,5 @@
 """A large linear layer before a loss. CUPOLA_LOGITS_SIZE makes a small one count as large."""
 
-import itertools
 import math
 
 import pytest
@@ -12,7 +11,7 @@ import host_cuda
 from backend.passes.front_ends import every_front_end, library_calls
 from conftest import needs_gpu
 from cupola._compile import heads
-from python.helpers import check, compiled, saved_by
+from python.helpers import check, compiled, peak_bytes, saved_by
 
 BATCH, LENGTH, DEPTH, CLASSES = 3, 50, 8, 1000
 TOKENS = BATCH * LENGTH
@@ -115,18 +114,6 @@ def most_tokens_at_once(fn, args, **settings):
     report = cupola.explain(fn, args, backward=backward, **settings)
     shapes = [x.partition("[")[2][:-1] for step in report.steps for x in step.writes]
     return max(math.prod(int(size) for size in shape.split(",") if size) for shape in shapes) // args[1].shape[0]
-
-
-def peak_bytes(run, device="cpu"):
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        run()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        run()
-    events = sorted((x for x in profile.kineto_results.events() if x.name() == "[memory]"), key=lambda x: x.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events))
 
 
 def gradients_of(fn, args, scale=1.0):

@@ -1,0 +1,147 @@
+// Works through attention that no kernel takes a strip of queries at a time, so that its scores never exist all at
+// once. In training, python/cupola/_compile/strips.py has had the backward pass compute them again.
+#include <algorithm>
+#include <utility>
+
+#include "backend/passes/passes.h"
+#include "backend/passes/strips/signature.h"
+#include "backend/passes/strips/strip_size.h"
+#include "backend/passes/strips/strips.h"
+
+namespace cupola::passes {
+namespace {
+
+// Strips of a multiple of this keep their matrices aligned.
+constexpr int64_t kQueriesInStep = 8;
+
+Shape bounds_of_strips(const Queries& queries, int64_t count) {
+  int64_t step = kQueriesInStep;
+  // The last strip takes what is left over.
+  while (step > 1 && 2 * step * count * count > queries.count.evaluate(queries.sizes)) step /= 2;
+  const Index length = queries.count / (step * count) * step;
+  Shape bounds;
+  for (int64_t strip = 0; strip < count; ++strip) bounds.push_back(length * strip);
+  bounds.push_back(queries.count);
+  return bounds;
+}
+
+// The same draw as the dropout's, but one that does not depend on the scores, so that strips can share it out.
+void draw_apart(Rewriter& r, const TraceCall& dropout) {
+  const Tensor x = *r.argument(dropout, 0);
+  const double share = constant_of(dropout.call.arguments[2]) == 0 ? 0 : *constant_of(dropout.call.arguments[1]);
+  const Type type = {ValueKind::Tensor, DType::F32, x.place(), x.sizes(), contiguous_strides(x.sizes())};
+  const Tensor draws = r.emit("aten::rand", {list_of(x.sizes()), {DType::F32}, {}, {x.place()}}, type);
+  const Tensor kept = r.emit("aten::ge.Scalar", {draws, {share}}, r.result(dropout, 1)->type());
+  r.replace(*r.result(dropout), r.emit("aten::native_dropout_backward", {x, kept, {share == 1 ? 0 : 1 / (1 - share)}},
+                                       r.result(dropout)->type()));
+  r.replace(*r.result(dropout, 1), kept);
+}
+
+// Gives the call another tensor of the same type.
+void read_type_apart(Rewriter& r, const TraceCall& call) {
+  std::vector<Argument> arguments = call.call.arguments;
+  arguments[0] = r.empty(r.argument(call, 0)->type());
+  r.replace(*r.result(call), r.emit(call.call.op, arguments, r.result(call)->type()));
+}
+
+// Moves the calls that wait for the strips behind the others, and gives the position of the first.
+int make_room(Trace& trace, const ScoreRegion& region) {
+  std::vector<TraceCall> calls;
+  std::vector<TraceCall> waiting;
+  const std::ptrdiff_t end = region.calls.back().call + 1 - trace.calls.data();
+  for (TraceCall& call : trace.calls) (region.waiting.contains(&call) ? waiting : calls).push_back(std::move(call));
+  const std::ptrdiff_t first = end - std::ssize(waiting);
+  calls.insert(calls.begin() + first, waiting.begin(), waiting.end());
+  trace.calls = std::move(calls);
+  return static_cast<int>(first);
+}
+
+class StripCutter {
+ public:
+  StripCutter(Trace trace, const PassContext& context)
+      : trace_(std::move(trace)),
+        context_(context),
+        sizes_(context.sizes.empty() ? trace_.hints : context.sizes),
+        first_private_(static_cast<int>(trace_.values.size())),
+        uses_(trace_) {}
+
+  Trace run() && {
+    std::vector<int> weights;
+    for (const TraceCall& call : trace_.calls) {
+      if (may_weigh_scores(*uses_, call)) weights.push_back(call.results[0]);
+    }
+    for (const int id : weights) {
+      if (!is_large(uses_->tensor(id))) continue;
+      while (uses_->producer(uses_->tensor(id)) && split(id)) uses_.emplace(trace_);
+    }
+    return std::move(trace_);
+  }
+
+ private:
+  bool is_on_gpu(Tensor x) const { return context_.target_at(x.place()).is_cuda; }
+
+  // Under batch_invariant, nothing may follow from the batch.
+  Index bytes_of(Tensor scores) const {
+    const Index count = context_.options.batch_invariant ? scores.size(-1) * scores.size(-2) : product(scores.sizes());
+    return count * size_of(scores.dtype());
+  }
+
+  // Any number of strips is right at any size. Another plan is made once the scores are four times as large or small.
+  bool is_large(Tensor scores) const {
+    if (!scores.place().is_cpu() && !scores.place().is_cuda()) return false;
+    const Index bytes = bytes_of(scores);
+    const int64_t now = bytes.evaluate(sizes_);
+    int64_t least = 0;
+    int64_t most = most_bytes_in_one_strip(is_on_gpu(scores));
+    while (now > most) least = std::exchange(most, 4 * most) + 1;
+    if (context_.assume && is_known_at_entry(trace_, bytes)) {
+      context_.assume(most - bytes);
+      context_.assume(bytes - least);
+    }
+    return least > 0;
+  }
+
+  std::optional<ScoreRegion> region_at(const Uses& uses, int weights) const {
+    return find_score_region(uses, *uses.producer(uses.tensor(weights)), sizes_, first_private_);
+  }
+
+  // Whether it changed the trace.
+  bool split(int weights) {
+    const std::optional<ScoreRegion> region = region_at(*uses_, weights);
+    if (!region) return false;
+    const Tensor scores = uses_->tensor(weights);
+    const int64_t count = count_of_strips(region->queries.count.evaluate(sizes_), region->width,
+                                          bytes_of(scores).evaluate(sizes_), is_on_gpu(scores));
+    if (count <= 1) return false;
+    trace_.hints = sizes_;  // At the old ones, the strips may be empty.
+    for (const TraceCall* call : region->waiting) {
+      const bool drops = call->call.op == "aten::native_dropout";
+      if (!drops && !reads_only_type(*call)) continue;
+      if (drops && !constant_of(call->call.arguments[1])) return false;
+      rewrite_at(uses_->position(*call), drops ? draw_apart : read_type_apart);
+      return true;
+    }
+    rewrite_at(make_room(trace_, *region), [&](Rewriter& r, const TraceCall&) {
+      emit_in_strips(r, region_at(r, weights).value(), bounds_of_strips(region->queries, count));
+    });
+    return true;
+  }
+
+  void rewrite_at(int position, const Rule& rule) {
+    trace_ = rewrite(std::move(trace_), [&](Rewriter& r, const TraceCall& call) {
+      if (r.position(call) == position) rule(r, call);
+    });
+  }
+
+  Trace trace_;
+  const PassContext& context_;
+  std::vector<int64_t> sizes_;
+  int first_private_;
+  std::optional<Uses> uses_;
+};
+
+}  // namespace
+
+Trace strip_attention(Trace trace, const PassContext& context) { return StripCutter(std::move(trace), context).run(); }
+
+}  // namespace cupola::passes

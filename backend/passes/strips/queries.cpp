@@ -1,0 +1,63 @@
+#include "backend/passes/strips/queries.h"
+
+namespace cupola::passes {
+namespace {
+
+// In memory, from one query to the next.
+Index step_of(Tensor x, const QueryAxis& at) { return View(x).strides[at.axis] * at.inner; }
+
+Index offset_in(Tensor base, Tensor x) { return x.value->storage_offset - base.value->storage_offset; }
+
+// How often a distance in memory passes over all the queries.
+Index rounds_in(const Index& distance, const Index& step, const Queries& queries) {
+  const Index round = step * queries.count;
+  return distance.evaluate(queries.sizes) < round.evaluate(queries.sizes) ? 0 : distance / round;
+}
+
+std::optional<QueryAxis> axis_at_step(Tensor x, Tensor base, const Index& step, const Queries& queries) {
+  const auto beyond_rounds = [&](const Index& distance) {
+    return distance - rounds_in(distance, step, queries) * step * queries.count;
+  };
+  const View view(x);
+  std::optional<QueryAxis> found;
+  Index reach = beyond_rounds(offset_in(base, x));
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    const std::optional<Index> inner = exact_quotient(step, view.strides[axis]);
+    const bool is_it = !found && inner && queries.lie_along(x, {axis, *inner});
+    if (is_it) found = {axis, *inner};
+    reach = reach + ((is_it ? *inner : x.size(axis)) - 1) * beyond_rounds(view.strides[axis]);
+  }
+  return reach.evaluate(queries.sizes) < step.evaluate(queries.sizes) ? found : std::nullopt;
+}
+
+}  // namespace
+
+bool Queries::lie_along(Tensor x, const QueryAxis& at) const {
+  return exact_quotient(x.size(at.axis), count * at.inner).has_value();
+}
+
+std::optional<QueryAxis> Queries::axis_of(Tensor x, Tensor base, Tensor known, const QueryAxis& at) const {
+  const Index step = step_of(known, at);
+  const bool is_plain = step != 0 && dense_order(base.sizes(), View(base).strides, sizes) &&
+                        axis_at_step(base, base, step, *this) && axis_at_step(known, base, step, *this) == at;
+  return is_plain ? axis_at_step(x, base, step, *this) : std::nullopt;
+}
+
+Shape Queries::sizes_in_strip(Tensor x, const QueryAxis& at, const Index& length) const {
+  Shape shortened = x.sizes();
+  shortened[at.axis] = shortened[at.axis] / count * length;
+  return shortened;
+}
+
+TraceValue Queries::in_strip(Tensor x, Tensor base, const QueryAxis& at, const Index& length) const {
+  const Index step = step_of(x, at);
+  const auto shortened = [&](const Index& distance) {
+    return distance - rounds_in(distance, step, *this) * step * (count - length);
+  };
+  TraceValue strip{x.type(), shortened(offset_in(base, x))};
+  strip.type.sizes = sizes_in_strip(x, at, length);
+  std::ranges::transform(View(x).strides, strip.type.strides.begin(), shortened);
+  return strip;
+}
+
+}  // namespace cupola::passes

@@ -1,0 +1,266 @@
+#include "backend/passes/strips/region.h"
+
+#include <algorithm>
+#include <map>
+#include <ranges>
+
+#include "backend/lowering/lower.h"
+#include "backend/passes/heads/head.h"
+#include "backend/passes/strips/signature.h"
+
+namespace cupola::passes {
+namespace {
+
+constexpr int kLongestChain = 64;
+// Scores that pass from layer to layer would be computed again for each later one.
+constexpr int kMostProductsOfScores = 12;
+// A deeper product with one matrix on the right is a linear layer before a loss.
+constexpr int64_t kWidestHead = 256;
+
+bool is_softmax(const TraceCall& call) {
+  return call.call.op == "aten::_softmax" || call.call.op == "aten::_safe_softmax";
+}
+
+std::vector<Tensor> operands_of(const Uses& uses, const TraceCall& call) {
+  std::vector<Tensor> operands;
+  for (const int id : references_in(call.call.arguments)) operands.push_back(uses.tensor(id));
+  return operands;
+}
+
+// Finds all the calls that work on the scores, whatever their order.
+class Growth {
+ public:
+  Growth(const Uses& uses, Tensor scores, int axis, Sizes sizes)
+      : uses_(uses), queries_{scores.size(axis), sizes}, scores_(count_of(scores)) {
+    Shape others = scores.sizes();
+    others.erase(others.begin() + axis);
+    keys_ = std::ranges::max(evaluated(others, sizes));
+  }
+
+  // `position` counts the call's operands, and then stands for its results.
+  bool join(const TraceCall& call, size_t position, const QueryAxis& at) {
+    const std::optional<StripCall> found = as_strip_call(call, position, at);
+    if (!found) return false;
+    const auto [place, is_new] = calls_.emplace(&call, *found);
+    if (is_new) pending_.push_back(&place->second);
+    return place->second.operands == found->operands && place->second.queries == found->queries;
+  }
+
+  bool grow() {
+    while (!pending_.empty()) {
+      const StripCall& each = *pending_.back();
+      pending_.pop_back();
+      join_sources(each);
+      if (each.queries && !std::ranges::all_of(each.call->results, [&](int id) { return join_readers(each, id); }))
+        return false;
+    }
+    for (StripCall& each : std::views::values(calls_)) mark_operands(each);
+    const auto makes = std::ranges::count_if(calls_, [&](const auto& entry) { return makes_scores(*entry.first); });
+    return makes > 0 && makes <= kMostProductsOfScores && std::ranges::any_of(calls_, [&](const auto& entry) {
+             return is_product(*entry.first) && !is_wide(*uses_.result(*entry.first));
+           });
+  }
+
+  const StripCall* find(const TraceCall* call) const { return calls_.contains(call) ? &calls_.at(call) : nullptr; }
+  const TraceCall* first() const { return calls_.begin()->first; }
+  const TraceCall* last() const { return calls_.rbegin()->first; }
+  bool is_wide(Tensor x) const { return 2 * count_of(x) > scores_; }
+
+  // It grows with the square of the length, as a sum of the scores over the batch still does.
+  bool is_square(const StripCall& each) const {
+    const Tensor x = *uses_.result(*each.call);
+    if (!each.queries || is_wide(x) || is_product(*each.call)) return each.queries && is_wide(x);
+    Shape sizes = x.sizes();
+    sizes[each.queries->axis] = each.queries->inner;
+    return 2 * std::ranges::max(evaluated(sizes, queries_.sizes)) > keys_;
+  }
+
+  ScoreRegion empty_region() const {
+    const auto making = std::ranges::find_if(calls_, [&](const auto& entry) { return makes_scores(*entry.first); });
+    return {queries_, keys_, operands_of(uses_, *making->first).back().size(-2).evaluate(queries_.sizes)};
+  }
+
+ private:
+  int64_t count_of(Tensor x) const { return product(x.sizes()).evaluate(queries_.sizes); }
+
+  bool makes_scores(const TraceCall& call) const {
+    if (!is_product(call) || !is_wide(*uses_.result(call))) return false;
+    const std::vector<Tensor> operands = operands_of(uses_, call);
+    return !is_wide(operands.end()[-1]) && !is_wide(operands.end()[-2]);
+  }
+
+  std::optional<StripCall> as_strip_call(const TraceCall& call, size_t position, const QueryAxis& at) const {
+    std::optional<Signature> signature = signature_of(uses_, call);
+    if (!signature) return std::nullopt;
+    std::vector<Tensor> tensors = operands_of(uses_, call);
+    tensors.push_back(*uses_.result(call));
+    signature->operands.push_back(signature->results);
+    const int label = signature->operands[position][at.axis];
+    const Index& size = tensors[position].size(at.axis);
+    if (label == Signature::kWhole || !queries_.lie_along(tensors[position], at)) return std::nullopt;
+    StripCall found{&call};
+    for (size_t k = 0; k < tensors.size(); ++k) {
+      const Signature::Labels& labels = signature->operands[k];
+      const auto axis = static_cast<int>(std::ranges::find(labels, label) - labels.begin());
+      const bool has_them = axis < tensors[k].rank() && tensors[k].size(axis) != 1;
+      if (has_them && tensors[k].size(axis) != size) return std::nullopt;
+      found.operands.push_back({has_them ? std::optional(QueryAxis{axis, at.inner}) : std::nullopt});
+    }
+    found.queries = found.operands.back().queries;
+    found.operands.pop_back();
+    const bool sums = std::ranges::count(signature->results, label) == 0;
+    return found.queries || sums ? std::optional(found) : std::nullopt;
+  }
+
+  std::optional<QueryAxis> in_base(Tensor x, const std::optional<QueryAxis>& at) const {
+    return at && uses_.producer(x) ? queries_.axis_of(uses_.base(x), uses_.base(x), x, *at) : std::nullopt;
+  }
+
+  // Whether each query's part of it is computed from that query's scores.
+  bool stems_from_scores(Tensor x, const std::optional<QueryAxis>& at, int depth) {
+    const std::optional<QueryAxis> own = in_base(x, at);
+    if (!own || depth == 0) return false;
+    const TraceCall& call = *uses_.producer(x);
+    const std::vector<Tensor> operands = operands_of(uses_, call);
+    const auto [known, is_new] = stems_.emplace(std::pair(&call, own->axis), false);
+    const std::optional<StripCall> found = is_new ? as_strip_call(call, operands.size(), *own) : std::nullopt;
+    if (!found) return known->second;
+    known->second = is_product(call) && is_wide(uses_.base(x));
+    for (size_t k = 0; k < operands.size() && !is_product(call) && !known->second; ++k)
+      known->second = stems_from_scores(operands[k], found->operands[k].queries, depth - 1);
+    return known->second;
+  }
+
+  void join_sources(const StripCall& each) {
+    for (size_t k = 0; const Tensor x : operands_of(uses_, *each.call)) {
+      const std::optional<QueryAxis>& at = each.operands[k++].queries;
+      if (stems_from_scores(x, at, kLongestChain))
+        join(*uses_.producer(x), operands_of(uses_, *uses_.producer(x)).size(), *in_base(x, at));
+    }
+  }
+
+  // False if one needs all the scores.
+  bool join_readers(const StripCall& each, int id) {
+    if (!is_square(each)) return true;
+    const Tensor base = uses_.tensor(id);
+    bool have_joined = !uses_.is_output(base);
+    for (const TraceCall* reader : uses_.readers(base)) {
+      const std::vector<Tensor> operands = operands_of(uses_, *reader);
+      for (size_t k = 0; k < operands.size() && !reads_only_type(*reader); ++k) {
+        if (uses_.base(operands[k]) != base) continue;
+        const std::optional<QueryAxis> at = queries_.axis_of(operands[k], base, base, *each.queries);
+        have_joined &= at && join(*reader, k, *at);
+      }
+    }
+    return have_joined || !is_wide(base);
+  }
+
+  void mark_operands(StripCall& each) const {
+    for (size_t k = 0; const Tensor x : operands_of(uses_, *each.call)) {
+      StripCall::Operand& operand = each.operands[k++];
+      const StripCall* source = find(uses_.producer(x));
+      operand.is_from_strip = source && source->queries && in_base(x, operand.queries) == source->queries;
+    }
+  }
+
+  const Uses& uses_;
+  Queries queries_;
+  int64_t scores_;
+  int64_t keys_;
+  std::map<const TraceCall*, StripCall> calls_;
+  std::vector<const StripCall*> pending_;
+  std::map<std::pair<const TraceCall*, int>, bool> stems_;
+};
+
+// Those that need nothing which exists only after the last strip.
+std::set<const TraceCall*> calls_that_can_start(const Uses& uses, const Growth& growth) {
+  std::set<const TraceCall*> ready;
+  std::set<const TraceCall*> later;
+  for (const TraceCall* call = growth.first(); call <= growth.last(); ++call) {
+    if (reads_only_type(*call)) continue;
+    const StripCall* own = growth.find(call);
+    for (size_t k = 0; const Tensor x : operands_of(uses, *call)) {
+      const bool is_from_strip = own && own->operands[k++].is_from_strip;
+      if (later.contains(uses.producer(x)) || (ready.contains(uses.producer(x)) && !is_from_strip)) later.insert(call);
+    }
+    if (own && !later.contains(call)) ready.insert(call);
+  }
+  return ready;
+}
+
+void take_needed_calls(ScoreRegion& region, const Uses& uses, const Growth& growth) {
+  const std::set<const TraceCall*> ready = calls_that_can_start(uses, growth);
+  std::set<const TraceCall*> needed;
+  for (const TraceCall* call : ready | std::views::reverse) {
+    const StripCall& each = *growth.find(call);
+    const auto reads_whole = [&](const TraceCall* reader) {
+      return !ready.contains(reader) && !reads_only_type(*reader) && !(growth.find(reader) && growth.is_square(each));
+    };
+    for (const int id : call->results) {
+      if (!uses.is_output(uses.tensor(id)) && std::ranges::none_of(uses.readers(uses.tensor(id)), reads_whole)) continue;
+      region.results.insert(id);
+      needed.insert(call);
+    }
+    if (!needed.contains(call)) continue;
+    region.calls.insert(region.calls.begin(), each);
+    for (const Tensor x : operands_of(uses, *call)) needed.insert(uses.producer(x));
+  }
+}
+
+// False if the calls cannot all run where the last does.
+bool gather_waiting(ScoreRegion& region, const Uses& uses, int first_private) {
+  std::set<int> values;
+  auto next = region.calls.begin();
+  for (const TraceCall* call = next->call; next != region.calls.end(); ++call) {
+    const std::vector<int> operands = references_in(call->call.arguments);
+    const bool is_own = call == next->call;
+    const bool waits = is_own || std::ranges::any_of(operands, [&](int id) { return values.contains(id); });
+    if (call->has_effects && (waits || operands.empty() || operands[0] < first_private)) return false;
+    next += is_own ? 1 : 0;
+    if (!waits) continue;
+    for (const int id : call->results) {
+      if (id >= 0 && !uses.tensor(id).value->bindings.empty()) return false;
+      values.insert(id);
+    }
+    region.waiting.insert(call);
+  }
+  return true;
+}
+
+}  // namespace
+
+bool may_weigh_scores(const Uses& uses, const TraceCall& call) {
+  const bool weighs = is_softmax(call) || call.call.op == "aten::exp" || call.call.op == "aten::exp2";
+  if (!weighs || !uses.result(call) || uses.result(call)->rank() < 2) return false;
+  std::vector<const TraceCall*> sources = {&call};
+  for (size_t next = 0; next < std::min<size_t>(sources.size(), kLongestChain); ++next) {
+    if (is_product(*sources[next])) {
+      const std::optional<Linear> linear = linear_of(uses, *sources[next]);
+      if (!linear || (is_softmax(call) && linear->left.size(-1).evaluate(uses.trace().hints) <= kWidestHead)) return true;
+      continue;
+    }
+    for (const Tensor x : operands_of(uses, *sources[next])) {
+      const TraceCall* source = uses.producer(x);
+      if (source && std::ranges::count(sources, source) == 0) sources.push_back(source);
+    }
+  }
+  return false;
+}
+
+std::optional<ScoreRegion> find_score_region(const Uses& uses, const TraceCall& weighing, Sizes sizes,
+                                             int first_private) {
+  const Tensor scores = *uses.result(weighing);
+  Axes axes = all_axes(scores.rank());
+  std::ranges::stable_sort(axes, std::greater(), [&](int axis) { return scores.size(axis).evaluate(sizes); });
+  for (const int axis : axes | std::views::take(2)) {
+    Growth growth(uses, scores, axis, sizes);
+    if (!growth.join(weighing, operands_of(uses, weighing).size(), {axis}) || !growth.grow()) continue;
+    ScoreRegion region = growth.empty_region();
+    take_needed_calls(region, uses, growth);
+    const bool uses_them_up = std::ranges::any_of(region.calls, [&](const StripCall& x) { return x.call == &weighing; });
+    if (uses_them_up && gather_waiting(region, uses, first_private)) return region;
+  }
+  return std::nullopt;
+}
+
+}  // namespace cupola::passes

@@ -1,0 +1,180 @@
+#include "backend/passes/strips/signature.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "runtime/program/operators.h"
+
+namespace cupola::passes {
+namespace {
+
+using Labels = Signature::Labels;
+using Names = std::set<std::string_view>;
+// With the position of the argument that names the axes.
+using NamesWithAxes = std::map<std::string_view, int>;
+
+constexpr int kWhole = Signature::kWhole;
+
+std::string_view short_name(const TraceCall& call) {
+  constexpr std::string_view kNamespace = "aten::";
+  return call.call.op.starts_with(kNamespace) ? std::string_view(call.call.op).substr(kNamespace.size()) : "";
+}
+
+bool goes_by_element(const TraceCall& call) {
+  static const Names untagged = {"_to_copy",          "copy",           "floor_divide",       "floor_divide.Scalar",
+                                 "rsub.Tensor",       "elu_backward",   "leaky_relu",         "leaky_relu_backward",
+                                 "hardtanh_backward", "native_dropout", "masked_fill.Tensor", "softplus_backward"};
+  const auto op = find_operator(call.call.op);
+  return untagged.contains(short_name(call)) || call.call.op == "prims::convert_element_type" ||
+         (op && op->hasTag(at::Tag::pointwise) && !op->hasTag(at::Tag::nondeterministic_seeded));
+}
+
+Labels without(Labels labels, const Axes& axes) {
+  for (const int axis : axes) labels.at(axis) = kWhole;
+  return labels;
+}
+
+// To name none is to name all.
+std::optional<Axes> axes_named(const Argument& argument, int rank) {
+  Axes axes;
+  bool are_known = rank > 0;
+  for_each_leaf(argument, [&](const Argument& leaf) {
+    const std::optional<double> axis = constant_of(leaf);
+    are_known &= axis || leaf.is_none();
+    if (axis && are_known) axes.push_back((static_cast<int>(*axis) + rank) % rank);
+  });
+  return are_known ? std::optional(axes.empty() ? all_axes(rank) : axes) : std::nullopt;
+}
+
+class Labeller {
+ public:
+  Labeller(const Uses& uses, const TraceCall& call, Tensor result) : call_(call), result_(result) {
+    for (const int id : references_in(call.call.arguments)) operands_.push_back(uses.tensor(id));
+  }
+
+  std::optional<Signature> signature() const {
+    static const NamesWithAxes along = {
+        {"_softmax", 1},     {"_safe_softmax", 1}, {"_softmax_backward_data", 2},
+        {"_log_softmax", 1}, {"cumsum", 1},        {"_log_softmax_backward_data", 2},
+        {"cumprod", 1},      {"sort", 1},          {"sort.stable", 2},
+        {"topk", 2},         {"cat", 1},           {"flip", 1},
+        {"gather", 1},       {"scatter.src", 1},   {"scatter.value", 1},
+        {"scatter_add", 1},  {"slice_scatter", 2}, {"slice_backward", 2}};
+    static const NamesWithAxes reductions = {{"sum.dim_IntList", 1}, {"mean.dim", 1},       {"amax", 1},
+                                             {"amin", 1},            {"max.dim", 1},        {"min.dim", 1},
+                                             {"argmax", 1},          {"logsumexp", 1},      {"any.dim", 1},
+                                             {"all.dim", 1},         {"var.correction", 1}, {"std.correction", 1},
+                                             {"linalg_vector_norm", 2}};
+    const std::string_view name = short_name(call_);
+    if (operands_.empty()) return std::nullopt;
+    if (is_product(call_)) return of_product();
+    if (name == "constant_pad_nd") return of_padding();
+    if (name == "embedding_dense_backward" || name == "index_put") return of_table_gradient(name == "index_put");
+    if (name == "sum") return of_reduction(all_axes(operands_[0].rank()), true);
+    if (const auto found = along.find(name); found != along.end()) {
+      const std::optional<Axes> axes = axes_named(argument(found->second), result_.rank());
+      return axes ? std::optional(broadcasting(without(all_axes(result_.rank()), *axes))) : std::nullopt;
+    }
+    if (const auto found = reductions.find(name); found != reductions.end()) {
+      const std::optional<Axes> axes = axes_named(argument(found->second), operands_[0].rank());
+      return axes ? of_reduction(*axes, name == "sum.dim_IntList") : std::nullopt;
+    }
+    return goes_by_element(call_) ? std::optional(broadcasting(all_axes(result_.rank()))) : std::nullopt;
+  }
+
+ private:
+  const Argument& argument(int position) const { return call_.call.arguments.at(position); }
+
+  static Labels last_of(const Labels& labels, Tensor x) {
+    Labels own(x.rank(), kWhole);
+    std::copy_n(labels.rbegin(), std::min(own.size(), labels.size()), own.rbegin());
+    return own;
+  }
+
+  Signature broadcasting(const Labels& labels) const {
+    Signature signature{.results = labels};
+    for (const Tensor x : operands_) signature.operands.push_back(last_of(labels, x));
+    return signature;
+  }
+
+  std::optional<Signature> of_product() const {
+    if (operands_.size() < 2) return std::nullopt;
+    Signature signature = broadcasting(all_axes(result_.rank()));
+    // An addend would be added once for each range.
+    const int depth = operands_.size() == 2 ? result_.rank() : kWhole;
+    signature.operands.end()[-2].end()[-1] = signature.operands.end()[-1].end()[-2] = depth;
+    return signature;
+  }
+
+  std::optional<Signature> of_padding() const {
+    Labels labels = all_axes(result_.rank());
+    for (int side = 0; const Argument& width : *argument(1).get<Argument::List>()) {
+      if (constant_of(width) != 0) labels.end()[-1 - side / 2] = kWhole;
+      ++side;
+    }
+    return broadcasting(labels);
+  }
+
+  std::optional<Signature> of_reduction(const Axes& axes, bool is_sum) const {
+    if (operands_.size() != 1) return std::nullopt;
+    const Labels all = all_axes(operands_[0].rank());
+    Signature signature{{is_sum && is_float(result_.dtype()) ? all : without(all, axes)}, without(all, axes)};
+    if (result_.rank() < operands_[0].rank()) std::erase(signature.results, kWhole);
+    return signature;
+  }
+
+  // Both add the lines of a gradient to those of a table that their indices name.
+  std::optional<Signature> of_table_gradient(bool has_base) const {
+    Signature signature{.results = Labels(result_.rank(), kWhole)};
+    if (!has_base) {
+      if (constant_of(argument(4)) != 0) return std::nullopt;
+      signature.operands = {all_axes(operands_[1].rank()), all_axes(operands_[1].rank())};
+      signature.operands[0].push_back(kWhole);
+      return signature;
+    }
+    const Argument::List& given = *argument(1).get<Argument::List>();
+    const auto indices = std::span(operands_).subspan(1, operands_.size() - 2);
+    const auto is_mask = [](Tensor x) { return size_of(x.dtype()) == 1; };
+    const auto first = std::ranges::find_if_not(given, &Argument::is_none);
+    const bool are_neighbours = std::none_of(first, first + std::ssize(indices), std::mem_fn(&Argument::is_none));
+    if (constant_of(argument(3)) != 1 || !is_float(result_.dtype()) || indices.empty() ||
+        std::ranges::any_of(indices, is_mask) || !are_neighbours)
+      return std::nullopt;
+    Labels labels = all_axes(std::ranges::max(indices, {}, &Tensor::rank).rank());
+    signature.operands = {signature.results};
+    for (const Tensor index : indices) signature.operands.push_back(last_of(labels, index));
+    labels.insert(labels.end(), result_.rank() - (first - given.begin()) - indices.size(), kWhole);
+    signature.operands.push_back(last_of(labels, operands_.back()));
+    return signature;
+  }
+
+  const TraceCall& call_;
+  Tensor result_;
+  std::vector<Tensor> operands_;
+};
+
+}  // namespace
+
+std::optional<Signature> signature_of(const Uses& uses, const TraceCall& call) {
+  if (call.call.on_host || call.has_effects || call.results.empty()) return std::nullopt;
+  for (int position = 0; position < std::ssize(call.results); ++position) {
+    const std::optional<Tensor> result = uses.result(call, position);
+    if (!result || !result->value->bindings.empty() || result->sizes() != uses.result(call)->sizes())
+      return std::nullopt;
+  }
+  return Labeller(uses, call, *uses.result(call)).signature();
+}
+
+bool is_product(const TraceCall& call) {
+  static const Names names = {"mm", "mm.dtype", "addmm", "bmm", "bmm.dtype", "baddbmm"};
+  return names.contains(short_name(call));
+}
+
+bool reads_only_type(const TraceCall& call) {
+  static const Names names = {"new_empty",  "new_zeros", "new_ones",  "new_full",  "empty_like", "new_empty_strided",
+                              "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "bernoulli.p"};
+  return names.contains(short_name(call));
+}
+
+}  // namespace cupola::passes

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "backend/passes/toolkit/uses.h"
+
+namespace cupola::passes {
+
+// Names the axes of a call's tensors, as einsum does. The call can be made for a range of one label at a time, and the
+// results are then joined along that label's axis, or added up if they have none.
+struct Signature {
+  static constexpr int kWhole = -1;  // The call needs all of such an axis at once.
+  using Labels = std::vector<int>;
+
+  std::vector<Labels> operands;  // In the order of references_in().
+  Labels results;                // They all have one shape.
+};
+
+// Empty for a view, and for any call that is not known to work in that way.
+std::optional<Signature> signature_of(const Uses& uses, const TraceCall& call);
+
+bool is_product(const TraceCall& call);
+// Such a call reads nothing of its tensor but the dtype, the device and the shape.
+bool reads_only_type(const TraceCall& call);
+
+}  // namespace cupola::passes

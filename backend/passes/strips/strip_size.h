@@ -1,0 +1,13 @@
+#pragma once
+
+#include <cstdint>
+
+namespace cupola {
+
+// Scores that take no more than this are never cut into strips.
+int64_t most_bytes_in_one_strip(bool on_gpu);
+
+// Into how many strips of queries attention is cut that no kernel takes. `bytes` are those of all its scores.
+int64_t count_of_strips(int64_t queries, int64_t width, int64_t bytes, bool on_gpu);
+
+}  // namespace cupola

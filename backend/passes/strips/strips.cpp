@@ -1,0 +1,137 @@
+#include "backend/passes/strips/strips.h"
+
+#include "ir/trace/builtins.h"
+
+namespace cupola::passes {
+namespace {
+
+// With the queries on an axis of their own, which follows that one.
+Shape taken_apart(Shape sizes, const QueryAxis& at, const Index& queries) {
+  sizes[at.axis] = sizes[at.axis] / (queries * at.inner);
+  sizes.insert(sizes.begin() + at.axis + 1, {queries, at.inner});
+  return sizes;
+}
+
+View taken_apart(Tensor x, const QueryAxis& at, const Shape& sizes) {
+  Shape strides = View(x).strides;
+  const Index stride = strides[at.axis];
+  strides[at.axis] = stride * at.inner * sizes[at.axis + 1];
+  strides.insert(strides.begin() + at.axis + 1, {stride * at.inner, stride});
+  return {x, sizes, strides};
+}
+
+class StripEmitter {
+ public:
+  StripEmitter(Rewriter& r, const ScoreRegion& region) : r_(r), region_(region), queries_(region.queries) {}
+
+  void emit(const Index& first, const Index& end) {
+    first_ = first;
+    length_ = (end - first).as_size();
+    r_.attribute_to(*region_.calls.front().call);
+    // As a number it would be part of each kernel's text.
+    start_ = r_.empty({.dtype = DType::I64, .place = r_.result(*region_.calls.back().call)->place()});
+    r_.write("aten::fill_.Scalar", {start_, {first}});
+    for (const StripCall& each : region_.calls) {
+      r_.attribute_to(*each.call);
+      compute(each);
+    }
+    // A kernel could put this off, and thereby keep all the strips alive. A library call cannot.
+    for (const StripCall& each : region_.calls) {
+      r_.attribute_to(*each.call);
+      for (const int id : each.call->results) {
+        if (region_.results.contains(id)) collect(r_.tensor(id), each.queries);
+      }
+    }
+  }
+
+  void replace_results() {
+    for (const auto& [id, whole] : wholes_) {
+      r_.attribute_to(*r_.producer(r_.tensor(id)));
+      r_.replace(r_.tensor(id), r_.cast(whole, r_.tensor(id).dtype()));
+    }
+  }
+
+ private:
+  View apart(Tensor x, const QueryAxis& at) const {
+    return taken_apart(x, at, taken_apart(x.sizes(), at, queries_.count));
+  }
+
+  Tensor from_outside(Tensor x, const QueryAxis& at) {
+    const View whole = apart(x, at);
+    Shape sizes = whole.sizes;
+    sizes[at.axis + 1] = length_;
+    std::vector<int64_t> others = evaluated(whole.sizes, queries_.sizes);
+    others[at.axis + 1] = 0;
+    const auto longest = std::ranges::max_element(others);
+    const Argument key_axis = 2 * *longest > region_.keys ? Argument{Index(longest - others.begin())} : Argument();
+    const Shape joined = queries_.sizes_in_strip(x, at, length_);
+    const Type type = dense_type(x, joined, stride_order(x.strides(), queries_.sizes));
+    const TraceValue layout{type};
+    const Tensor strip = r_.emit(std::string(builtins::kStrip),
+                                 {r_.view(whole), {Index(at.axis + 1)}, start_, {length_}, key_axis},
+                                 {ValueKind::Tensor, x.dtype(), x.place(), sizes,
+                                  taken_apart({.value = &layout}, at, sizes).strides});
+    return r_.view({strip, type.sizes, type.strides});
+  }
+
+  Tensor from_strip(Tensor x, const QueryAxis& at) {
+    const TraceValue view = queries_.in_strip(x, r_.base(x), at, length_);
+    return r_.view({parts_.at(r_.base(x).id), view.type.sizes, view.type.strides}, view.storage_offset);
+  }
+
+  void compute(const StripCall& each) {
+    Call call = each.call->call;
+    auto operand = each.operands.begin();
+    const auto cut = [&](Argument& leaf) {
+      if (!leaf.get<Reference>()) return;
+      const Tensor x = r_.tensor(leaf.get<Reference>()->id);
+      const auto& [at, is_from_strip] = *operand++;
+      if (at) leaf = is_from_strip ? from_strip(x, *at) : from_outside(x, *at);
+    };
+    for (Argument& argument : call.arguments) for_each_leaf(argument, cut);
+    std::vector<Type> types;
+    for (const int id : each.call->results) {
+      const Tensor x = r_.tensor(id);
+      types.push_back(each.queries ? queries_.in_strip(x, x, *each.queries, length_).type : x.type());
+    }
+    if (call.op == "aten::slice_backward") call.arguments[1] = list_of(types[0].sizes);
+    if (call.op == "aten::index_put" && !wholes_.empty())
+      call.arguments[0] = r_.emit("aten::zeros_like", {call.arguments[0]}, types[0]);
+    for (size_t k = 0; const Tensor part : r_.emit_all(call.op, call.arguments, types))
+      parts_[each.call->results[k++]] = part;
+  }
+
+  void collect(Tensor old, const std::optional<QueryAxis>& at) {
+    const Tensor part = parts_.at(old.id);
+    const bool is_first = !wholes_.contains(old.id);
+    if (is_first) {
+      Type type = old.type();
+      type.dtype = at ? type.dtype : widened(type.dtype);
+      wholes_[old.id] = r_.empty(type);
+    }
+    const Tensor whole = wholes_[old.id];
+    if (!at) return r_.write(is_first ? "aten::copy_" : "aten::add_.Tensor", {whole, part});
+    const Tensor place = r_.slice(r_.view(apart(whole, *at)), at->axis + 1, first_, length_);
+    r_.write("aten::copy_", {place, r_.view(taken_apart(part, *at, place.sizes()))});
+  }
+
+  Rewriter& r_;
+  const ScoreRegion& region_;
+  Queries queries_;
+  Index first_;
+  Index length_;
+  Tensor start_;
+  // Both by the number of a call's result.
+  std::map<int, Tensor> parts_;
+  std::map<int, Tensor> wholes_;
+};
+
+}  // namespace
+
+void emit_in_strips(Rewriter& r, const ScoreRegion& region, const Shape& bounds) {
+  StripEmitter emitter(r, region);
+  for (size_t strip = 0; strip + 1 < bounds.size(); ++strip) emitter.emit(bounds[strip], bounds[strip + 1]);
+  emitter.replace_results();
+}
+
+}  // namespace cupola::passes

@@ -1,0 +1,111 @@
+"""Keeps the scores of attention that no kernel takes out of what is saved for the backward pass.
+
+That pass computes them again. So each graph both makes and uses them up, and backend/passes/strip_attention.cpp cuts it
+into strips of queries.
+"""
+
+import math
+import operator
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+
+from cupola import _C
+from cupola._compile.fx_edits import example, hint_of
+from cupola._compile.recomputation import MATMULS, recompute, recompute_mask
+from cupola._compile.saved_tensors import SavedTensors
+from cupola._torch_compat.aot_autograd import is_forward
+
+aten = torch.ops.aten
+WEIGHINGS = aten._softmax.default, aten._safe_softmax.default, aten.exp.default, aten.exp2.default
+LONG = 1 << 14
+MOST_PRODUCTS = 8  # Scores that pass from layer to layer would be computed again for each later one.
+
+
+@dataclass
+class Scores:
+    products: list[Node] = field(default_factory=list)  # Those that make them.
+    work: set[Node] = field(default_factory=set)  # All that follows from those, up to the products that use them up.
+
+
+class Weights:
+    """Nothing is traced again for a longer sequence, so a symbolic length counts as long."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        lengths = [size for size in example(node).shape[-2:] if isinstance(size, torch.SymInt)]
+        self._long = {symbol for size in lengths for symbol in size.node.expr.free_symbols}
+
+    def count(self, node: Node) -> int:
+        """The elements of its largest result."""
+        results = example(node) if isinstance(example(node), list | tuple) else [example(node)]
+        return max((self._value(x.numel()) for x in results if isinstance(x, torch.Tensor)), default=0)
+
+    def is_wide(self, node: Node) -> bool:
+        return 2 * self.count(node) > self.count(self.node)
+
+    def width_of(self, product: Node) -> int:
+        return self._value(example(product.args[-1]).shape[-2])
+
+    def are_large(self, width: int) -> bool:
+        values = example(self.node)
+        size = self.count(self.node) * values.element_size()
+        return _C.count_of_strips(self._value(values.shape[-2]), width, size, values.is_cuda) > 1
+
+    def _value(self, size: int | torch.SymInt) -> int:
+        if not isinstance(size, torch.SymInt):
+            return size
+        expression = size.node.expr.xreplace(dict.fromkeys(self._long, sympy.Integer(LONG)))
+        return int(size.node.shape_env.size_hint(expression, allow_none=True) or 0)
+
+
+def facts_for_cache() -> Any:
+    return os.environ.get("CUPOLA_STRIP_SIZE")
+
+
+def keep_no_scores(joint: Graph, saved: SavedTensors | None) -> None:
+    weighings = [x for op in WEIGHINGS for x in joint.find_nodes(op="call_function", target=op) if is_forward(x)]
+    for weights in (Weights(node) for node in weighings if example(node).dim() > 1):
+        scores = _scores_around(weights) if weights.are_large(width=0) else None
+        if not scores or not weights.are_large(weights.width_of(scores.products[0])):
+            continue
+        recompute(joint, scores.work)
+        pairs = hint_of(math.prod(example(weights.node).shape[-2:])) // 2
+        for mask in {x for node in scores.work - {*scores.products} for x in node.all_input_nodes} - scores.work:
+            if isinstance(example(mask), torch.Tensor) and hint_of(example(mask).numel()) >= pairs:
+                recompute_mask(joint, mask, pairs, saved)
+
+
+def _scores_around(weights: Weights) -> Scores | None:
+    """None unless products make them and use them up, and the graph does not return them."""
+    scores = Scores(_products_before(weights))
+    pending, is_used_up = list(scores.products), False
+    while pending:
+        if (node := pending.pop()) in scores.work:
+            continue
+        if node.target in MATMULS and not weights.is_wide(node):
+            is_used_up = True
+            continue
+        if getattr(node.target, "namespace", None) != "aten" and node.target is not operator.getitem:
+            return None
+        # With a row's maximum too, since its gradient looks for scores that equal it.
+        scores.work.add(node)
+        users = (x for x in node.users if x.op == "output" or (is_forward(x) and weights.count(x)))
+        pending += (x for x in users if weights.is_wide(node) or x.target is operator.getitem)
+    return scores if is_used_up and len(scores.products) <= MOST_PRODUCTS else None
+
+
+def _products_before(weights: Weights) -> list[Node]:
+    products: list[Node] = []
+    pending, seen = [weights.node], set()
+    while pending:
+        for node in filter(weights.is_wide, pending.pop().all_input_nodes):
+            if node not in seen:
+                seen.add(node)
+                makes_scores = node.target in MATMULS and not any(map(weights.is_wide, node.all_input_nodes[-2:]))
+                (products if makes_scores else pending).append(node)
+    return products
