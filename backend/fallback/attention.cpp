@@ -8,6 +8,7 @@
 
 #include <cmath>
 #include <limits>
+#include <numbers>
 #include <optional>
 #include <tuple>
 #include <vector>
@@ -102,14 +103,16 @@ Tensor sum_at(const Tensor& places, Maybe factors, int64_t size, const Tensor& g
 std::tuple<Tensor, Tensor, Tensor, std::vector<Tensor>> backward(
     const Tensor& query, const Tensor& key, const Tensor& value, Maybe mask, Maybe filled, Maybe seed, Maybe gains,
     std::optional<double> scale, double cap, double dropout, bool is_causal, bool as_written, const Tensor& gradient,
-    const Tensor& output, const Tensor& /*peak*/, const Tensor& /*log_total*/, at::TensorList places,
-    const c10::List<std::optional<Tensor>>& factors, at::IntArrayRef sizes) {
+    const Tensor& output, const Tensor& /*peak*/, const Tensor& /*log_total*/, Maybe of_log_total,
+    at::TensorList places, const c10::List<std::optional<Tensor>>& factors, at::IntArrayRef sizes) {
   const auto [scores, slopes] = scores_of(query, key, mask, filled, gains, scale, cap, is_causal, as_written);
   Tensor weights = exponentials(scores, peak_of(scores), as_written);
   weights = weights.div(weights.sum(3, true).clamp_min(1));
   const Tensor kept = dropout_of(scores, seed, dropout);
   const Tensor pulls = wide(gradient).matmul(for_each_head(value, query).mT()).mul(kept);
-  const Tensor of_scores = weights.mul(pulls.sub(wide(gradient).mul(output).sum(3, true)));
+  Tensor delta = wide(gradient).mul(output).sum(3, true);
+  if (of_log_total) delta = delta.sub(of_log_total->unsqueeze(3), std::numbers::log2e);
+  const Tensor of_scores = weights.mul(pulls.sub(delta));
   const Tensor of_products = filled ? of_scores.mul(slopes).masked_fill(*filled, 0) : of_scores.mul(slopes);
   std::vector<Tensor> sums;
   sums.reserve(sizes.size());
@@ -127,10 +130,11 @@ TORCH_LIBRARY_FRAGMENT(cupola, library) {
       "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? filled, Tensor? seed, "
       "Tensor? gains, float? scale, float cap, float dropout, bool is_causal, bool as_written";
   library.def(("attention(" + shared + ", Tensor? learned, int[] order) -> (Tensor, Tensor, Tensor)").c_str());
-  library.def(("attention_backward(" + shared +
-               ", Tensor gradient, Tensor output, Tensor peak, Tensor log_total, Tensor[] places, "
-               "Tensor?[] factors, SymInt[] sizes) -> (Tensor, Tensor, Tensor, Tensor[])")
-                  .c_str());
+  library.def(
+      ("attention_backward(" + shared +
+       ", Tensor gradient, Tensor output, Tensor peak, Tensor log_total, Tensor? of_log_total, Tensor[] places, "
+       "Tensor?[] factors, SymInt[] sizes) -> (Tensor, Tensor, Tensor, Tensor[])")
+          .c_str());
   library.impl("attention", torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, forward));
   library.impl("attention_backward", torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, backward));
 }

@@ -13,9 +13,9 @@
 // that is never read, but gets the mask's gradient. With `as_written`, a score is rounded to the mask's dtype, and a
 // row of minus infinities gives NaN. The output's axes lie in `order`, and each row's peak and log total follow it.
 //
-// `gains` has an F32 number for each row, and gets no gradient. It takes the size of a factor that could overflow F16
-// queries or their gradient, or be infinite before a tanh. What is below 1/64 stays in the queries, whose gradient
-// would otherwise underflow, and the factor's with it.
+// `gains` is F32, and gets no gradient. It takes a factor that varies with the key, and the size of one that could
+// overflow F16 queries or their gradient, or be infinite before a tanh. What is below 1/64 stays in the queries, whose
+// gradient would otherwise underflow, and the factor's with it.
 //
 // After the operands' gradients, the backward operator gives an F32 vector for each of `sizes`. Each score adds its
 // gradient to that, at its entry of `places`, and times that of `factors` if there is one. A factor of zero adds
@@ -37,9 +37,10 @@ constexpr int kGradient = 12;
 constexpr int kOutput = 13;
 constexpr int kPeak = 14;
 constexpr int kLogTotal = 15;
-constexpr int kPlaces = 16;
-constexpr int kFactors = 17;
-constexpr int kSizes = 18;
+constexpr int kLogTotalGradient = 16;  // With the peak held still. It may be None.
+constexpr int kPlaces = 17;
+constexpr int kFactors = 18;
+constexpr int kSizes = 19;
 
 // Dropout hashes a score's row and key, which each pass can do in its own order, for a tenth of Philox's work.
 constexpr std::array<int32_t, 4> kOddFactors = {-0x61c8864f, 0x2c1b3c6d, 0x7feb352d, -0x7b935975};

@@ -5,6 +5,30 @@
 #include "backend/lowering/formulas.h"
 
 namespace cupola::lowering {
+namespace {
+
+constexpr int64_t kMostUnrolled = 8;
+
+std::optional<Op> op_of(Fold fold) {
+  switch (fold) {
+    case Fold::Sum: return Op::Add;
+    case Fold::Product: return Op::Mul;
+    case Fold::Max: return Op::Max;
+    case Fold::Min: return Op::Min;
+    default: return std::nullopt;
+  }
+}
+
+Value unrolled(Op op, Value x, const Axes& axes) {
+  for (const int axis : axes) {
+    Value folded = x.builder().slice(x, axis, 0, 1);
+    for (int64_t k = 1; k < x.size(axis).constant(); ++k) folded = apply(op, folded, x.builder().slice(x, axis, k, 1));
+    x = folded;
+  }
+  return x;
+}
+
+}  // namespace
 
 Axes axes_between(int first, int end) {
   Axes axes;
@@ -31,7 +55,9 @@ Reduction Reduction::of(const Site& site, int operand, int dims) {
   const Site named = site.list(dims);
   Axes axes(named.count());
   for (int k = 0; k < named.count(); ++k) axes[k] = named.axis(k, type.rank());
-  return {type, axes.empty() ? all_axes(type.rank()) : axes, site.hints()};
+  Reduction reduction(type, axes.empty() ? all_axes(type.rank()) : axes, site.hints());
+  reduction.is_mask_work_ = site.values().is_mask_work(site.results().at(0));
+  return reduction;
 }
 
 Index Reduction::extent() const {
@@ -49,6 +75,9 @@ Value Reduction::fold(Fold fold, Value x) const {
     if (finds_position) return expand(x.builder().literal(int64_t{0}, DType::I64, x.place()), sizes_);
     return fold == Fold::Deviation ? x - x : x;
   }
+  if (const std::optional<Op> op = op_of(fold);
+      op && is_mask_work_ && extent().constant() >= 1 && extent().constant() <= kMostUnrolled)
+    return unrolled(*op, x, axes_);
   Axes axes = axes_;
   if (finds_position) std::ranges::sort(axes);
   return x.builder().reduce(fold, x, axes, along_rows_);

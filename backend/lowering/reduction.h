@@ -29,6 +29,7 @@ class Reduction {
  private:
   Shape sizes_;
   Axes axes_;  // From the outermost to the innermost.
+  bool is_mask_work_ = false;
   bool along_rows_ = true;
 };
 

@@ -4,6 +4,7 @@
 #include <limits>
 #include <utility>
 
+#include "backend/lowering/attention/mask_work.h"
 #include "backend/lowering/formulas.h"
 #include "ir/error.h"
 #include "ir/strides.h"
@@ -29,7 +30,11 @@ bool stays_within(const Shape& sizes, const Shape& strides, const Index& offset,
 }
 
 ValueMap::ValueMap(const Trace& trace, Builder& builder)
-    : trace_(trace), builder_(builder), entries_(trace.values.size()), readers_(trace.values.size()) {
+    : trace_(trace),
+      builder_(builder),
+      entries_(trace.values.size()),
+      readers_(trace.values.size()),
+      mask_work_(mask_work_in(trace)) {
   for (const TraceCall& call : trace.calls) {
     for (const int id : references_in(call.call.arguments)) ++readers_.at(id);
   }

@@ -48,6 +48,8 @@ class ValueMap {
   bool lies_within_base(int id, int viewed) const;
   bool has_one_reader(int id) const { return readers_.at(id) == 1; }
   bool is_read(int id) const { return readers_.at(id) > 0; }
+  // As backend/lowering/attention/mask_work.h has it.
+  bool is_mask_work(int id) const { return id >= 0 && mask_work_.at(id); }
   // A negated view keeps its sign outside its memory, where kernels do not see it.
   void mark_negated(int id) { entries_.at(id).negated = true; }
   bool is_negated(int id) const { return entries_.at(id).negated; }
@@ -76,6 +78,7 @@ class ValueMap {
   Builder& builder_;
   std::vector<Entry> entries_;
   std::vector<int> readers_;
+  std::vector<bool> mask_work_;
   std::vector<int> computed_;  // Since the last store_all().
   std::vector<Value> seeds_;
   std::map<NodeId, Value> copies_;

@@ -2,11 +2,12 @@
 // since the backward graph reads its weights. python/cupola/_compile/written_out.py fuses that before autograd.
 #include <algorithm>
 #include <cmath>
-#include <functional>
+#include <numbers>
 
 #include "backend/lowering/attention/choice.h"
 #include "backend/lowering/formulas.h"
 #include "backend/passes/attention/library.h"
+#include "backend/passes/attention/repeated_heads.h"
 #include "backend/passes/attention/written_out.h"
 #include "ir/trace/builtins.h"
 
@@ -15,8 +16,6 @@ namespace {
 
 using Kind = ScoreStep::Kind;
 
-// A score that is filled with this or less counts as masked out.
-constexpr double kHidden = -1e4;
 constexpr double kLeastGain = 1.0 / 64;  // backend/fallback/attention.h explains gains.
 
 // The kernels find a row's maximum before they scale it, so only a positive number can join the scale.
@@ -24,30 +23,31 @@ std::optional<double> factor_of(const ScoreStep& step) {
   const Call& call = step.call->call;
   const std::optional<double> known = constant_of(call.arguments.at(step.operand));
   if (!(known > 0) || !std::isfinite(*known)) return std::nullopt;
-  return call.op.starts_with("aten::div") ? 1 / *known : *known;
+  return step.divides() ? 1 / *known : *known;
 }
 
-// The kernels take a scale, a cap and a mask, in that order.
+// The kernels take a scale, a cap and a mask, in that order. A later scale can join the first or the second.
 bool fits_the_kernels(const Uses& uses, const std::vector<ScoreStep>& steps) {
   bool is_capped = false;
+  bool is_masked = false;
   for (const ScoreStep& step : steps) {
-    if (is_capped && !step.masks() && (step.kind == Kind::Tanh || !factor_of(step))) return false;
+    if (step.kind == Kind::Tanh ? is_capped || is_masked : is_capped && !step.masks() && !factor_of(step)) return false;
     is_capped |= step.kind == Kind::Tanh;
-    if (step.kind != Kind::Fill) continue;
+    is_masked |= step.masks();
     // Eager raises for a fill that its dtype cannot hold, so that call must stay.
-    const bool overflows =
-        std::isfinite(step.fill) && step.fill < lowering::finite_range(uses.result(*step.call)->dtype()).low;
-    if (overflows || !(step.fill <= kHidden)) return false;
+    const double fill = step.kind == Kind::Fill ? constant_of(step.call->call.arguments[step.operand]).value_or(0) : 0;
+    if (std::isfinite(fill) && std::abs(fill) > lowering::finite_range(uses.result(*step.call)->dtype()).high)
+      return false;
   }
-  return std::ranges::is_partitioned(steps, std::not_fn(&ScoreStep::masks));
+  return true;
 }
 
 bool is_only_scaled(const WrittenOutAttention& attention) {
-  return std::ranges::all_of(attention.steps, &ScoreStep::scales);
+  return !attention.sinks && std::ranges::all_of(attention.steps, &ScoreStep::scales);
 }
 
 // Otherwise torch would write the attention out again, and run it with no fusion at all.
-bool library_fuses(const WrittenOutAttention& attention, Sizes hints) {
+bool library_fuses(const WrittenOutAttention& attention, const PassContext& context, Sizes hints) {
   const DType dtype = attention.result.dtype();
   const Index& width = attention.query.sizes[3];
   const Index& value_width = attention.value.sizes[3];
@@ -58,7 +58,8 @@ bool library_fuses(const WrittenOutAttention& attention, Sizes hints) {
   if (attention.result.place().is_cpu()) return attention.dropout == 0 && width == value_width;
   const auto is_aligned = [&](const Index& size) { return size.evaluate(hints) * size_of(dtype) % kAlignment == 0; };
   const bool is_padded_by_torch = is_half(dtype) && width == value_width;
-  return attention.result.place().is_cuda() && dtype != DType::F64 &&
+  if (!attention.result.place().is_cuda() || dtype == DType::F64) return false;
+  return (dtype != DType::BF16 || context.target_at(attention.result.place()).architecture >= 80) &&
          (is_padded_by_torch || (is_aligned(width) && is_aligned(value_width)));
 }
 
@@ -71,7 +72,7 @@ bool is_ours(const WrittenOutAttention& attention, const PassContext& context, S
       {attention.result.place(), attention.result.dtype(), query[3].evaluate(sizes),
        attention.value.sizes[3].evaluate(sizes)},
       {.has_mask = std::ranges::any_of(attention.steps, &ScoreStep::masks),
-       .is_otherwise_unfused = !library_fuses(attention, sizes),
+       .is_otherwise_unfused = !library_fuses(attention, context, sizes),
        .scores = (query[0] * query[1] * query[2] * attention.key.sizes[2]).evaluate(sizes)});
 }
 
@@ -92,7 +93,7 @@ class Fusion {
                    attention_result(r_, context, kAnyAttention, query, value, false));
   }
 
-  Tensor by_our_kernel() {
+  Tensor by_our_kernel(const TraceCall& last) {
     const auto given = [](const std::optional<Tensor>& x) { return x ? Argument(*x) : Argument(); };
     std::optional<Tensor> seed;
     if (attention_.dropout != 0) {
@@ -101,72 +102,120 @@ class Fusion {
     }
     Shape sizes = query_.sizes();
     sizes.back() = attention_.value.sizes[3];
-    return r_.emit(std::string(builtins::kAttention),
-                   {query_,
-                    r_.cast(r_.view(attention_.key), dtype_),
-                    r_.cast(r_.view(attention_.value), dtype_),
-                    given(mask_),
-                    given(filled_),
-                    given(seed),
-                    given(gains_),
-                    {scale_},
-                    {cap_},
-                    {attention_.dropout},
-                    {false},
-                    {true},
-                    {},
-                    list_of({0, 1, 2, 3})},
-                   dense_type(query_, sizes));
+    const Shape rows(sizes.begin(), sizes.end() - 1);
+    const Type of_rows = {ValueKind::Tensor, DType::F32, query_.place(), rows, contiguous_strides(rows)};
+    const auto [key, value] = keys_and_values(last);
+    const std::vector<Tensor> results = r_.emit_all(std::string(builtins::kAttention),
+                                                    {query_,
+                                                     r_.cast(r_.view(key), dtype_),
+                                                     r_.cast(r_.view(value), dtype_),
+                                                     given(mask_),
+                                                     given(filled_),
+                                                     given(seed),
+                                                     given(gains_),
+                                                     {scale_},
+                                                     {cap_},
+                                                     {attention_.dropout},
+                                                     {false},
+                                                     {!attention_.sinks},
+                                                     {},
+                                                     list_of({0, 1, 2, 3})},
+                                                    {dense_type(query_, sizes), of_rows, of_rows});
+    return attention_.sinks ? beside_sinks(results[0], results[1], results[2]) : results[0];
   }
 
  private:
+  // share_heads leaves a call alone whose statistics are read.
+  std::pair<View, View> keys_and_values(const TraceCall& last) const {
+    const auto key = attention_.sinks ? find_repeated_heads(r_, attention_.key, last) : std::nullopt;
+    const auto value = key ? find_repeated_heads(r_, attention_.value, last) : std::nullopt;
+    return value && key->times == value->times ? std::pair(key->source, value->source)
+                                               : std::pair(attention_.key, attention_.value);
+  }
+
+  // A sink takes its share of each row's weight.
+  Tensor beside_sinks(Tensor output, Tensor peak, Tensor log_total) {
+    Shape rows = peak.sizes();
+    rows.emplace_back(1);
+    const Tensor sinks = r_.cast(with_four_axes(*attention_.sinks, attention_.sinks->sizes()), wide_);
+    Tensor above = r_.pointwise("aten::sub.Tensor", {r_.reshape(peak, rows), sinks}, wide_);
+    above = r_.pointwise("aten::add.Tensor", {above, r_.reshape(log_total, rows), {std::numbers::ln2}}, wide_);
+    const Tensor share = r_.pointwise("aten::sigmoid", {above}, wide_);
+    return r_.cast(r_.pointwise("aten::mul.Tensor", {output, share}, wide_), dtype_);
+  }
+
+  Tensor times(const std::optional<Tensor>& x, Tensor by) {
+    return x ? r_.pointwise("aten::mul.Tensor", {*x, by}, wide_) : by;
+  }
+
   void add_to_scale(const ScoreStep& step) {
     if (step.kind == Kind::Tanh) {
       cap_ = 1;
+      return;
+    }
+    const std::optional<Tensor> x =
+        step.kind == Kind::Scale ? r_.argument(*step.call, step.operand) : operand_of(step, step.operand);
+    const Argument by = x ? Argument(r_.cast(*x, wide_)) : step.call->call.arguments.at(step.operand);
+    const auto applied_to = [&](Tensor other) {
+      return r_.pointwise(std::string(step.divides() ? "aten::div" : "aten::mul") + (x ? ".Tensor" : ".Scalar"),
+                          {other, by}, wide_);
+    };
+    if (mask_) mask_ = r_.cast(applied_to(r_.cast(*mask_, wide_)), r_.result(*step.call)->dtype());
+    if (step.kind == Kind::Gain) {
+      gains_ = times(gains_, r_.cast(*x, wide_));
     } else if (const std::optional<double> known = factor_of(step)) {
       (cap_ != 0 ? cap_ : scale_) *= *known;
     } else {
-      const std::optional<Tensor> x =
-          step.kind == Kind::ScaleRows ? with_four_axes(step) : r_.argument(*step.call, step.operand);
-      const Argument by = x ? Argument(r_.cast(*x, wide_)) : step.call->call.arguments.at(step.operand);
-      factor_ = r_.pointwise(step.call->call.op, {factor_ ? *factor_ : scalar(1, wide_), by}, wide_);
+      factor_ = applied_to(factor_ ? *factor_ : scalar(1, wide_));
     }
   }
 
   void scale_queries(Tensor factor) {
     if (dtype_ == DType::F16 || cap_ != 0) {
       const auto finite = [&](const Tensor& x) { return r_.pointwise("aten::nan_to_num", {x, {}, {}, {}}, wide_); };
-      gains_ = r_.pointwise("aten::clamp_min", {r_.pointwise("aten::abs", {factor}, wide_), {kLeastGain}}, wide_);
-      factor = r_.pointwise("aten::div.Tensor", {finite(factor), finite(*gains_)}, wide_);
+      const Tensor gains =
+          r_.pointwise("aten::clamp_min", {r_.pointwise("aten::abs", {factor}, wide_), {kLeastGain}}, wide_);
+      factor = r_.pointwise("aten::div.Tensor", {finite(factor), finite(gains)}, wide_);
+      gains_ = times(gains_, gains);
     }
     query_ = r_.cast(r_.pointwise("aten::mul.Tensor", {r_.cast(query_, wide_), factor}, wide_), dtype_);
   }
 
   // The mask has the dtype in which eager adds it.
   void add_to_mask(const ScoreStep& step) {
-    const Tensor operand = with_four_axes(step);
     const DType dtype = r_.result(*step.call)->dtype();
+    const std::optional<double> number = constant_of(step.call->call.arguments[step.operand]);
+    Tensor term = number ? scalar(*number, dtype) : r_.cast(operand_of(step, step.operand), dtype);
     if (step.kind == Kind::Add) {
-      const Tensor term = r_.cast(operand, dtype);
+      if (step.weight != 1) term = r_.pointwise("aten::mul.Scalar", {term, {step.weight}}, dtype);
       mask_ = mask_ ? r_.pointwise("aten::add.Tensor", {r_.cast(*mask_, dtype), term}, dtype) : term;
       return;
     }
+    Tensor hidden = r_.cast(operand_of(step, step.condition), DType::Bool);
+    if (!step.fills_at) hidden = r_.pointwise("aten::bitwise_not", {hidden}, DType::Bool);
     const Tensor elsewhere = mask_ ? r_.cast(*mask_, dtype) : scalar(0, dtype);
-    mask_ = r_.pointwise("aten::where.self", {operand, scalar(step.fill, dtype), elsewhere}, dtype);
-    filled_ = filled_ ? r_.pointwise("aten::bitwise_or.Tensor", {*filled_, operand}, DType::Bool) : operand;
+    mask_ = r_.pointwise("aten::where.self", {hidden, term, elsewhere}, dtype);
+    filled_ = filled_ ? r_.pointwise("aten::bitwise_or.Tensor", {*filled_, hidden}, DType::Bool) : hidden;
   }
 
-  // The step's operand.
-  Tensor with_four_axes(const ScoreStep& step) {
-    const Tensor scores = *r_.result(*step.call);
-    Tensor x = *r_.argument(*step.call, step.operand);
+  Tensor operand_of(const ScoreStep& step, int position) {
+    return with_four_axes(*r_.argument(*step.call, position), r_.result(*step.call)->sizes());
+  }
+
+  // For a tensor that broadcasts to `scores`. The axes that are taken apart in another way there are filled in.
+  Tensor with_four_axes(Tensor x, Shape scores) {
+    scores.insert(scores.begin(), std::max<int>(4 - std::ssize(scores), 0), 1);
     Shape sizes = x.sizes();
-    sizes.insert(sizes.begin(), 5 - x.rank(), 1);
-    if (scores.rank() == 5 && !(sizes[0] * sizes[1] == 1)) {
-      std::copy_n(scores.sizes().begin(), 2, sizes.begin());
+    sizes.insert(sizes.begin(), scores.size() - sizes.size(), 1);
+    const int kept = scores.end()[-3] == query_.size(1) ? 3 : 2;
+    Shape wanted(4 - kept, 1);
+    if (product({sizes.begin(), sizes.end() - kept}) != 1) {
+      std::copy(scores.begin(), scores.end() - kept, sizes.begin());
+      std::copy_n(query_.sizes().begin(), wanted.size(), wanted.begin());
       x = r_.view(broadcast(x, sizes).value());
     }
-    return r_.reshape(x, {sizes[0] * sizes[1], sizes[2], sizes[3], sizes[4]});
+    wanted.insert(wanted.end(), sizes.end() - kept, sizes.end());
+    return r_.reshape(x, wanted);
   }
 
   Tensor scalar(double value, DType dtype) {
@@ -217,10 +266,10 @@ Trace fuse_attention(Trace trace, const PassContext& context) {
     const std::optional<WrittenOutAttention> found = find_written_out_attention(r, call);
     if (!found || !can_fuse(r, *found)) return;
     const bool ours = is_ours(*found, context, r.hints());
-    if (!ours && !library_fuses(*found, r.hints())) return;
+    if (!ours && !library_fuses(*found, context, r.hints())) return;
     Fusion fusion(r, *found);
     r.replace(found->result,
-              r.reshape(ours ? fusion.by_our_kernel() : fusion.by_library(context), found->result.sizes()));
+              r.reshape(ours ? fusion.by_our_kernel(call) : fusion.by_library(context), found->result.sizes()));
   });
   return rewrite(std::move(trace), store_as_copied);
 }

@@ -236,7 +236,7 @@ std::vector<Value> AttentionBuilder::gradients_by_keys(const Slots& slots, std::
   for (const int position : {1, 2}) {
     if (!pass || !fits) pass = builder.attention(settings(Pass::ByKeys, slots), operands);
     const Type type = padded(is_summed(position) ? contiguous_type(DType::F32, s_.place(), operands[position].sizes())
-                                          : result_like(position));
+                                                 : result_like(position));
     results.push_back(builder.attention_result(pass, {position == 1 ? Kind::Gradient : Kind::ValueGradient}, type,
                                                {factors[position - 1]}));
     if (position == 1) {

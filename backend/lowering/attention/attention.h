@@ -14,6 +14,7 @@ std::vector<Value> lower_attention(const Call& call, const Site& s);
 
 // The forms. Each is in a file of its own.
 bool is_library_attention(const std::string& op);
+int position_of_library_mask(const std::string& op);  // -1 if it takes none.
 std::vector<Value> lower_library_attention(const std::string& op, const Site& s);
 std::vector<Value> lower_whole_attention(const Site& s);
 std::vector<Value> lower_whole_attention_backward(const Site& s);

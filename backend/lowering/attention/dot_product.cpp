@@ -58,7 +58,7 @@ Value tanh_of(const AttentionBuilder& attention, const DotProduct& call) {
 
 // Where a mask is a bias, no block is known to have nothing filled.
 Value unless_filled(Value x, const DotProduct& call, bool is_masked) {
-  return call.filled && (is_masked || call.parts.bias) ? zero_unless(~call.filled, x) : x;
+  return call.filled && (is_masked || call.parts.bias || !call.parts.plain) ? zero_unless(~call.filled, x) : x;
 }
 
 // Takes a step at a time, as eager does: a large mask then swallows a score in the same way.
@@ -67,7 +67,7 @@ Slots stepwise(const AttentionBuilder& attention, const DotProduct& call) {
   const auto with = [&](Value added, bool is_masked) {
     return widen((unless_filled(unmasked, call, is_masked) + added).to(call.rounding.value_or(DType::F32)));
   };
-  const Value score = call.parts.bias ? with(call.parts.bias, false) : unmasked;
+  const Value score = call.parts.bias ? with(call.parts.bias, false) : unless_filled(unmasked, call, false);
   return {score, call.parts.plain ? where(call.parts.plain, score, with(call.term, true)) : score};
 }
 
@@ -95,7 +95,8 @@ DotProduct dot_product_of(const Site& s, const AttentionBuilder& attention, int 
 
 Slots slots_of(const Site& s, const AttentionBuilder& attention, const DotProduct& call) {
   const Shape& sizes = attention.sizes();
-  Slots slots = call.cap != 0 || call.rounding ? stepwise(attention, call) : in_one_step(attention, call);
+  Slots slots =
+      call.cap != 0 || call.rounding || call.filled ? stepwise(attention, call) : in_one_step(attention, call);
   slots.table = attention.every_block();
   if (call.is_causal) slots.masked = where(is_not_later(s, sizes), slots.masked, slots.masked.like(-kInfinity));
   if (MaskParts parts = call.parts; parts.plain) {

@@ -66,6 +66,8 @@ bool is_small(const Site& s, const Shape& sizes) {
 
 bool is_library_attention(const std::string& op) { return std::ranges::count(kSchemas, op, &Schema::name) > 0; }
 
+int position_of_library_mask(const std::string& op) { return std::ranges::find(kSchemas, op, &Schema::name)->mask; }
+
 std::vector<Value> lower_library_attention(const std::string& op, const Site& s) {
   const Schema& schema = *std::ranges::find(kSchemas, op, &Schema::name);
   decline_if(s.count() <= schema.scale);

@@ -56,7 +56,8 @@ Work work_of(Value term, AxisSet sides) {
   for (size_t next = 0; next < found.size() && work.is_whole; ++next) {
     const Placed x = found[next];
     const Node& node = x.value.node();
-    if (node.is<node::Scores, node::Iota, node::Random>() || !x.is_square(sides) || !seen.insert(x.hash()).second) continue;
+    if (node.is<node::Scores, node::Iota, node::Random>() || !x.is_square(sides) || !seen.insert(x.hash()).second)
+      continue;
     if (!node.is<node::Map, node::Require, node::Reindex, node::Concat>()) {
       ++work.loads;
       continue;

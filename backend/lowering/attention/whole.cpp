@@ -35,12 +35,14 @@ DotProduct call_of(const Site& s, const AttentionBuilder& attention) {
     s.require_broadcast(s.traced(whole::kGains).sizes, attention.sizes());
     call.gains = expand(s.as(whole::kGains, DType::F32), attention.sizes());
   }
-  if (!call.term || !s.flag(whole::kAsWritten)) return call;
-  call.rounding = s.traced(whole::kMask).dtype;
-  decline_if(!is_float(*call.rounding));
+  if (!call.term) return call;
+  if (s.flag(whole::kAsWritten)) call.rounding = s.traced(whole::kMask).dtype;
+  decline_if(call.rounding && !is_float(*call.rounding));
   if (s.has(whole::kFilled)) {
     s.require_broadcast(s.traced(whole::kFilled).sizes, attention.sizes());
     call.filled = expand(s.as(whole::kFilled, DType::Bool), attention.sizes());
+    // A fill of zero leaves no trace in the mask.
+    if (call.parts.plain) call.parts.plain = call.parts.plain & ~call.filled;
   }
   return call;
 }
@@ -108,8 +110,9 @@ std::vector<Value> lower_whole_attention_backward(const Site& s) {
   Pullback pullback{.output_gradient = attention.like_output(whole::kGradient),
                     .peak = zero_unless(~is_blank, peak),
                     .log_total = where(is_blank, peak.like(kInfinity), log_total)};
-  pullback.delta =
-      zero_unless(~is_blank, row_products(pullback.output_gradient, attention.like_output(whole::kOutput)));
+  Value delta = row_products(pullback.output_gradient, attention.like_output(whole::kOutput));
+  if (s.has(whole::kLogTotalGradient)) delta = delta - attention.by_row(whole::kLogTotalGradient) * std::numbers::log2e;
+  pullback.delta = zero_unless(~is_blank, delta);
   pullback.query_factor = pullback.key_factor = set_slopes(pullback, attention, call);
   pullback.value_factor = peak.like(1);
   if (slots.blank_rows_are_nan) spread_nan(pullback, is_blank, attention, call);

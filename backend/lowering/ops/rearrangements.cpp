@@ -9,6 +9,9 @@
 namespace cupola::lowering {
 namespace {
 
+constexpr int kMostSelections = 3;
+constexpr int kMostSelectionsInMask = 32;
+
 Value join(const Site& s, std::vector<Value> parts, int axis) {
   std::erase_if(parts, [&](Value part) { return part.size(axis) == 0; });
   return parts.size() == 1 ? parts[0] : s.builder().concat(std::move(parts), axis);
@@ -70,6 +73,25 @@ Index position_from_either_end(const Index& given, const Index& size) {
   return is_nonnegative(-given - 1) ? given + size : given % size;
 }
 
+bool has_selections(Value x, int count) {
+  return count == 0 || (x.node().maps(Op::Where) && has_selections(x.operand(2), count - 1));
+}
+
+// Unlike padding, this reads the part under no guard, for each of which a kernel would compute the base again.
+Value select_range(const Site& s, Value base, Value part, int axis, const Index& start) {
+  const Shape& sizes = s.result().sizes;
+  const Index length = part.size(axis);
+  std::vector<Index> at = axis_variables(sizes);
+  const Value offset = s.iota(sizes, at[axis] - start);
+  const Value is_inside = (offset >= 0) & (offset < size_like(offset, length));
+  at[axis] = max(min(at[axis] - start, length - 1), 0);
+  const auto placed = [&](Value x) { return x.rank() == 0 ? x : s.builder().reindex(x, sizes, at); };
+  // An update of a box arrives as an update of a slice inside another.
+  if (part.node().maps(Op::Where) && part.operand(2).id() == s.builder().slice(base, axis, start, length).id())
+    return where(is_inside & placed(part.operand(0)), placed(part.operand(1)), base);
+  return where(is_inside, placed(part), base);
+}
+
 // `part`, placed along an axis of `base`, or of zeros if there is no base.
 Value embed(const Site& s, Value base, Value part, int axis, const Index& start, const Index& step) {
   const Shape& sizes = s.result().sizes;
@@ -83,8 +105,11 @@ Value embed(const Site& s, Value base, Value part, int axis, const Index& start,
   // A scatter into an input can be done in place.
   bool into_memory = base && base.node().is<node::Input, node::Scatter>();
   // Selecting costs every element something for each update, so a long chain of them goes to memory too.
-  const auto selects = [](Value x) { return x.node().maps(Op::Where); };
-  into_memory |= base && selects(base) && selects(base.operand(2)) && selects(base.operand(2).operand(2));
+  const bool is_for_mask = base && s.values().is_mask_work(s.results()[0]);
+  const int most_selections = is_for_mask ? kMostSelectionsInMask : kMostSelections;
+  into_memory |= base && has_selections(base, most_selections);
+  if (is_for_mask && !into_memory && step == 1 && is_nonnegative(part.size(axis) - 1))
+    return select_range(s, base, part, axis, start);
   const bool interleaves = step.constant() > 1 && part.size(axis) * step == sizes[axis];
   if (interleaves && !into_memory) {
     std::vector<Index> at = axis_variables(sizes);

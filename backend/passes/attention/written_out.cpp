@@ -6,7 +6,7 @@ namespace cupola::passes {
 namespace {
 
 // Each sum offers two ways back, so the search needs a bound.
-constexpr int kMostSteps = 10;
+constexpr int kMostSteps = 12;
 
 struct Product {
   Tensor left;
@@ -19,13 +19,26 @@ struct Scores {
   std::vector<ScoreStep> steps;
 };
 
+struct Weighing {
+  const TraceCall* softmax = nullptr;
+  std::optional<Tensor> sinks;
+  double dropout = 0;
+};
+
 std::optional<Product> product_of(const Uses& uses, const TraceCall& call) {
-  if (call.call.op != "aten::bmm") return std::nullopt;
+  const bool adds = call.call.op == "aten::baddbmm";
+  if (!adds && call.call.op != "aten::bmm") return std::nullopt;
   const auto fits = [](const std::optional<Tensor>& x) { return x && x->rank() == 3 && is_float(x->dtype()); };
-  const std::optional<Tensor> left = uses.argument(call, 0);
-  const std::optional<Tensor> right = uses.argument(call, 1);
+  const std::optional<Tensor> left = uses.argument(call, adds ? 1 : 0);
+  const std::optional<Tensor> right = uses.argument(call, adds ? 2 : 1);
   const std::optional<Tensor> result = uses.result(call);
   return fits(left) && fits(right) && fits(result) ? std::optional(Product{*left, *right, *result}) : std::nullopt;
+}
+
+bool names_last_axis(const Argument& argument, Tensor x) {
+  const auto* list = argument.get<Argument::List>();
+  const std::optional<double> axis = constant_of(list && list->size() == 1 ? list->front() : argument);
+  return axis == -1 || axis == x.rank() - 1;
 }
 
 // Walks back from the second product, through tensors that have one element for each score.
@@ -33,39 +46,31 @@ class Matcher {
  public:
   Matcher(const Uses& uses, Tensor weights) : uses_(uses), weights_(weights) {}
 
-  // The call that makes an argument, for this call alone. Only reshapes of the leading axes may lie between them.
-  const TraceCall* feeder(const TraceCall& call, int position) const {
-    const std::optional<Tensor> x = uses_.argument(call, position);
-    const TraceCall* producer = x ? uses_.producer(*x) : nullptr;
-    if (!producer || !uses_.is_read_only_by(*x, call) || !uses_.has_one_live_result(*producer)) return nullptr;
-    const Tensor base = uses_.base(*x);
-    return base == uses_.result(*producer) && holds_scores(base) && holds_scores(*x) && is_reshape(uses_, *x, base)
-               ? producer
-               : nullptr;
-  }
-
-  // From the weights back to the softmax.
-  const TraceCall* softmax_before(const TraceCall& last, double& dropout) const {
-    const TraceCall* call = feeder(last, 0);
-    for (; call && call->call.op != "aten::_softmax"; call = feeder(*call, 0)) {
-      if (is_copy(uses_, *call)) continue;
-      if (call->call.op != "aten::native_dropout" || dropout != 0) return nullptr;
-      const std::optional<double> probability = constant_of(call->call.arguments.at(1));
-      if (!probability) return nullptr;
-      if (constant_of(call->call.arguments.at(2)) != 0) dropout = *probability;
+  // Gives the call that makes the scores which the softmax takes, apart from any sinks.
+  const TraceCall* through_softmax(const TraceCall& last, Weighing& found) {
+    const Tensor weights = weights_;
+    found.softmax = softmax_before(last, found.dropout);
+    if (!found.softmax) return nullptr;
+    const TraceCall* call = before_copies(feeder(*found.softmax, 0));
+    if (call && call->call.op == "aten::sub.Tensor") {
+      if (const TraceCall* maximum = maximum_taken_by(*call)) call = before_copies(feeder(*call, 0, maximum));
     }
-    if (!call) return nullptr;
-    const std::optional<double> axis = constant_of(call->call.arguments.at(1));
-    return axis == -1 || axis == uses_.result(*call)->rank() - 1 ? call : nullptr;
+    if (weights_ == weights || !call) return call;
+    const std::vector<int> parts = references_in(call->call.arguments);
+    if (call->call.op != "aten::cat" || parts.size() != 2 ||
+        !names_last_axis(call->call.arguments[1], *uses_.result(*call)))
+      return nullptr;
+    weights_ = weights;
+    found.sinks = uses_.tensor(parts[1]);
+    return feeder(*call, uses_.tensor(parts[0]));
   }
 
   // From a call that gives scores back to the first product.
   std::optional<Scores> scores_from(const TraceCall* call, int steps_left) const {
+    call = before_copies(call);
     if (!call) return std::nullopt;
-    if (product_of(uses_, *call)) return Scores{call};
-    if (steps_left == 0) return std::nullopt;
-    if (is_copy(uses_, *call)) return scores_from(feeder(*call, 0), steps_left - 1);
-    for (const int side : {0, 1}) {
+    if (product_of(uses_, *call)) return scores_of_product(*call);
+    for (int side = 0; side < std::min<int>(3, std::ssize(call->call.arguments)) && steps_left > 0; ++side) {
       const std::optional<ScoreStep> step = step_of(*call, side);
       std::optional<Scores> scores = step ? scores_from(feeder(*call, side), steps_left - 1) : std::nullopt;
       if (!scores) continue;
@@ -76,28 +81,117 @@ class Matcher {
   }
 
  private:
+  // The call that makes an argument, for this call and `other` alone. Only reshapes of the leading axes may lie
+  // between.
+  const TraceCall* feeder(const TraceCall& call, Tensor x, const TraceCall* other = nullptr) const {
+    const TraceCall* producer = sole_source(call, x, other);
+    const Tensor base = uses_.base(x);
+    return producer && holds_scores(base) && holds_scores(x) && is_reshape(uses_, x, base) ? producer : nullptr;
+  }
+
+  const TraceCall* feeder(const TraceCall& call, int position, const TraceCall* other = nullptr) const {
+    const std::optional<Tensor> x = uses_.argument(call, position);
+    return x ? feeder(call, *x, other) : nullptr;
+  }
+
+  const TraceCall* sole_source(const TraceCall& call, Tensor x, const TraceCall* other = nullptr) const {
+    const TraceCall* producer = uses_.producer(x);
+    const bool is_private =
+        other ? !uses_.is_output(x) && uses_.readers(x) == std::vector{other, &call} : uses_.is_read_only_by(x, call);
+    const bool is_sole = producer && is_private && uses_.has_one_live_result(*producer);
+    return is_sole && uses_.base(x) == uses_.result(*producer) ? producer : nullptr;
+  }
+
+  // As feeder(), but the call may read all keys except a last one, which from then on counts among the scores.
+  const TraceCall* weights_feeder(const TraceCall& call, bool may_cut) {
+    const Tensor x = *uses_.argument(call, 0);
+    const Tensor base = uses_.base(x);
+    if (!may_cut || base.rank() < 2 || base.size(-1) != weights_.size(-1) + 1) return feeder(call, x);
+    View kept = base;
+    kept.sizes.back() = weights_.size(-1);
+    const bool is_cut = base.size(-2) == weights_.size(-2) && holds_scores(x) && same_order(x, kept) &&
+                        x.value->storage_offset == base.value->storage_offset;
+    weights_ = base;
+    return is_cut ? sole_source(call, x) : nullptr;
+  }
+
+  const TraceCall* before_copies(const TraceCall* call) const {
+    while (call && is_copy(uses_, *call)) call = feeder(*call, 0);
+    return call;
+  }
+
+  const TraceCall* softmax_before(const TraceCall& last, double& dropout) {
+    const Tensor weights = weights_;
+    const TraceCall* call = weights_feeder(last, true);
+    for (; call && call->call.op != "aten::_softmax"; call = weights_feeder(*call, weights_ == weights)) {
+      if (is_copy(uses_, *call)) continue;
+      if (call->call.op != "aten::native_dropout" || dropout != 0) return nullptr;
+      const std::optional<double> probability = constant_of(call->call.arguments.at(1));
+      if (!probability) return nullptr;
+      if (constant_of(call->call.arguments.at(2)) != 0) dropout = *probability;
+    }
+    return call && names_last_axis(call->call.arguments.at(1), *uses_.result(*call)) ? call : nullptr;
+  }
+
+  // The call that finds each row's maximum, if that is what the difference takes off.
+  const TraceCall* maximum_taken_by(const TraceCall& difference) const {
+    const std::optional<Tensor> scores = uses_.argument(difference, 0);
+    const std::optional<Tensor> peaks = uses_.argument(difference, 1);
+    const TraceCall* call = scores && peaks ? sole_source(difference, *peaks) : nullptr;
+    if (!call || (call->call.op != "aten::amax" && call->call.op != "aten::max.dim")) return nullptr;
+    const Tensor x = *uses_.argument(*call, 0);
+    Shape rows = scores->sizes();
+    rows.back() = 1;
+    const bool is_of_rows = x.sizes() == scores->sizes() && is_reshape(uses_, x, *scores) && peaks->sizes() == rows &&
+                            is_reshape(uses_, *peaks, uses_.base(*peaks)) &&
+                            names_last_axis(call->call.arguments[1], x);
+    return is_of_rows && constant_of(difference.call.arguments.at(2)) == 1 ? call : nullptr;
+  }
+
   bool holds_scores(Tensor x) const {
     return x.rank() >= 2 && x.size(-1) == weights_.size(-1) && x.size(-2) == weights_.size(-2) &&
            product(x.sizes()) == product(weights_.sizes()) && is_float(x.dtype()) && x.place() == weights_.place();
   }
 
+  std::optional<Scores> scores_of_product(const TraceCall& call) const {
+    if (call.call.op == "aten::bmm") return Scores{&call};
+    const std::optional<double> beta = constant_of(call.call.arguments.at(3));
+    if (!beta || !fits(call, 0)) return std::nullopt;
+    Scores scores{&call, {{ScoreStep::Kind::Scale, &call, 4}}};
+    if (*beta != 0) scores.steps.push_back({ScoreStep::Kind::Add, &call, 0, *beta});
+    return scores;
+  }
+
+  bool fits(const TraceCall& call, int position) const {
+    const std::optional<Tensor> x = uses_.argument(call, position);
+    return x && x->place() == weights_.place() && broadcast(*x, uses_.result(call)->sizes());
+  }
+
   // The call as a step, if the scores are its argument at `side`.
   std::optional<ScoreStep> step_of(const TraceCall& call, int side) const {
+    using Kind = ScoreStep::Kind;
     const std::string& op = call.call.op;
-    if (op == "aten::tanh") return side == 0 ? std::optional(ScoreStep{ScoreStep::Kind::Tanh, &call, 0}) : std::nullopt;
-    const std::optional<Tensor> other = uses_.argument(call, 1 - side);
-    const bool divides = side == 0 && (op == "aten::div.Tensor" || op == "aten::div.Scalar");
-    const bool scales = divides || op == "aten::mul.Tensor" || op == "aten::mul.Scalar";
-    if (scales && (!other || other->rank() == 0)) return ScoreStep{ScoreStep::Kind::Scale, &call, 1 - side};
-    if (!other || other->place() != weights_.place() || !broadcast(*other, uses_.result(call)->sizes()))
-      return std::nullopt;
-    if (scales && other->size(-1) == 1) return ScoreStep{ScoreStep::Kind::ScaleRows, &call, 1 - side};
-    if (op == "aten::add.Tensor" && is_float(other->dtype()) && constant_of(call.call.arguments.at(2)) == 1) {
-      return ScoreStep{ScoreStep::Kind::Add, &call, 1 - side};
+    const auto only_if = [](bool holds, const ScoreStep& step) { return holds ? std::optional(step) : std::nullopt; };
+    if (op == "aten::tanh") return ScoreStep{Kind::Tanh, &call, 0};
+    if (op == "aten::where.self")
+      return only_if(side > 0 && fits(call, 0) && fits(call, 3 - side), {Kind::Fill, &call, 3 - side, 1, 0, side == 2});
+    if (op == "aten::masked_fill.Scalar" || op == "aten::masked_fill.Tensor") {
+      const bool is_plain = constant_of(call.call.arguments.at(2)) ||
+                            (fits(call, 2) && uses_.argument(call, 2)->dtype() == uses_.result(call)->dtype());
+      return only_if(side == 0 && fits(call, 1) && is_plain, {Kind::Fill, &call, 2, 1, 1});
     }
-    const bool fills = op == "aten::masked_fill.Scalar" && side == 0;
-    const std::optional<double> fill = fills ? constant_of(call.call.arguments.at(2)) : std::nullopt;
-    return fill ? std::optional(ScoreStep{ScoreStep::Kind::Fill, &call, 1, *fill}) : std::nullopt;
+    const int other = 1 - side;
+    if (other < 0) return std::nullopt;
+    if (op == "aten::add.Tensor" || (op == "aten::sub.Tensor" && side == 0)) {
+      return only_if(fits(call, other) && constant_of(call.call.arguments.at(2)) == 1,
+                     {Kind::Add, &call, other, op == "aten::add.Tensor" ? 1.0 : -1.0});
+    }
+    const bool divides = side == 0 && (op == "aten::div.Tensor" || op == "aten::div.Scalar");
+    if (!divides && op != "aten::mul.Tensor" && op != "aten::mul.Scalar") return std::nullopt;
+    const std::optional<Tensor> by = uses_.argument(call, other);
+    if (!by || by->rank() == 0) return ScoreStep{Kind::Scale, &call, other};
+    const bool by_rows = by->size(-1) == 1;
+    return only_if(fits(call, other) && (by_rows || !divides), {by_rows ? Kind::ScaleRows : Kind::Gain, &call, other});
   }
 
   const Uses& uses_;
@@ -105,26 +199,18 @@ class Matcher {
 };
 
 // The batch and the heads. The products merge them, so they are known from a step's tensor, or else the softmax.
-std::optional<Shape> leading_sizes(const Uses& uses, const std::vector<ScoreStep>& steps, const TraceCall& softmax) {
-  std::optional<Shape> sizes;
-  for (const ScoreStep& step : steps) {
-    if (!step.masks() && step.kind != ScoreStep::Kind::ScaleRows) continue;
-    Shape own = uses.result(*step.call)->sizes();
-    // Attention in windows takes the batch apart for a mask that goes by the window.
-    if (own.size() == 5) {
-      own[1] = own[0] * own[1];
-      own.erase(own.begin());
-    }
-    if (sizes && *sizes != own) return std::nullopt;
-    sizes = own;
-  }
-  if (!sizes) sizes = uses.result(softmax)->sizes();
-  if (sizes->size() == 3) return Shape{1, (*sizes)[0]};
-  return sizes->size() == 4 ? std::optional(Shape{(*sizes)[0], (*sizes)[1]}) : std::nullopt;
+Shape leading_sizes(const Uses& uses, const std::vector<ScoreStep>& steps, const TraceCall& softmax) {
+  const auto shows_heads = [&](const ScoreStep& step) {
+    return step.kind != ScoreStep::Kind::Scale && step.kind != ScoreStep::Kind::Tanh &&
+           uses.result(*step.call)->rank() > 3;
+  };
+  const auto step = std::ranges::find_if(steps, shows_heads);
+  const Tensor scores = *uses.result(step != steps.end() ? *step->call : softmax);
+  if (scores.rank() < 3) return {1, 1};
+  return {product({scores.sizes().begin(), scores.sizes().end() - 3}), scores.size(-3)};
 }
 
-std::optional<View> operand_of(const Uses& uses, const TraceCall& product, int position, const Shape& leading) {
-  const Tensor x = *uses.argument(product, position);
+std::optional<View> operand_of(const Uses& uses, const TraceCall& product, Tensor x, const Shape& leading) {
   std::optional<View> view = reshaped(x, {leading[0], leading[1], x.size(1), x.size(2)});
   if (!view || !uses.is_read_only_by(x, product)) return view;
   const std::optional<CopySource> source = source_of_copy(uses, *view, product);
@@ -138,19 +224,19 @@ std::optional<View> operand_of(const Uses& uses, const TraceCall& product, int p
 
 std::optional<WrittenOutAttention> find_written_out_attention(const Uses& uses, const TraceCall& last) {
   const std::optional<Product> mixing = product_of(uses, last);
-  if (!mixing) return std::nullopt;
-  const Matcher matcher(uses, mixing->left);
-  double dropout = 0;
-  const TraceCall* softmax = matcher.softmax_before(last, dropout);
-  std::optional<Scores> scores = softmax ? matcher.scores_from(matcher.feeder(*softmax, 0), kMostSteps) : std::nullopt;
+  if (!mixing || last.call.op != "aten::bmm") return std::nullopt;
+  Matcher matcher(uses, mixing->left);
+  Weighing weighing;
+  std::optional<Scores> scores = matcher.scores_from(matcher.through_softmax(last, weighing), kMostSteps);
   if (!scores || uses.has_effects_between(*scores->product, last)) return std::nullopt;
-  const std::optional<Shape> leading = leading_sizes(uses, scores->steps, *softmax);
-  if (!leading) return std::nullopt;
-  const std::optional<View> query = operand_of(uses, *scores->product, 0, *leading);
-  const std::optional<View> key = operand_of(uses, *scores->product, 1, *leading);
-  const std::optional<View> value = operand_of(uses, last, 1, *leading);
+  const Shape leading = leading_sizes(uses, scores->steps, *weighing.softmax);
+  const Product first = *product_of(uses, *scores->product);
+  const std::optional<View> query = operand_of(uses, *scores->product, first.left, leading);
+  const std::optional<View> key = operand_of(uses, *scores->product, first.right, leading);
+  const std::optional<View> value = operand_of(uses, last, mixing->right, leading);
   if (!query || !key || !value) return std::nullopt;
-  return WrittenOutAttention{*query, transposed(*key), *value, std::move(scores->steps), dropout, mixing->result};
+  return WrittenOutAttention{*query,         transposed(*key), *value,        std::move(scores->steps),
+                             weighing.sinks, weighing.dropout, mixing->result};
 }
 
 }  // namespace cupola::passes

@@ -197,7 +197,8 @@ void take_needed_calls(ScoreRegion& region, const Uses& uses, const Growth& grow
       return !ready.contains(reader) && !reads_only_type(*reader) && !(growth.find(reader) && growth.is_square(each));
     };
     for (const int id : call->results) {
-      if (!uses.is_output(uses.tensor(id)) && std::ranges::none_of(uses.readers(uses.tensor(id)), reads_whole)) continue;
+      if (!uses.is_output(uses.tensor(id)) && std::ranges::none_of(uses.readers(uses.tensor(id)), reads_whole))
+        continue;
       region.results.insert(id);
       needed.insert(call);
     }
@@ -236,7 +237,8 @@ bool may_weigh_scores(const Uses& uses, const TraceCall& call) {
   for (size_t next = 0; next < std::min<size_t>(sources.size(), kLongestChain); ++next) {
     if (is_product(*sources[next])) {
       const std::optional<Linear> linear = linear_of(uses, *sources[next]);
-      if (!linear || (is_softmax(call) && linear->left.size(-1).evaluate(uses.trace().hints) <= kWidestHead)) return true;
+      if (!linear || (is_softmax(call) && linear->left.size(-1).evaluate(uses.trace().hints) <= kWidestHead))
+        return true;
       continue;
     }
     for (const Tensor x : operands_of(uses, *sources[next])) {
@@ -257,7 +259,8 @@ std::optional<ScoreRegion> find_score_region(const Uses& uses, const TraceCall& 
     if (!growth.join(weighing, operands_of(uses, weighing).size(), {axis}) || !growth.grow()) continue;
     ScoreRegion region = growth.empty_region();
     take_needed_calls(region, uses, growth);
-    const bool uses_them_up = std::ranges::any_of(region.calls, [&](const StripCall& x) { return x.call == &weighing; });
+    const bool uses_them_up =
+        std::ranges::any_of(region.calls, [&](const StripCall& x) { return x.call == &weighing; });
     if (uses_them_up && gather_waiting(region, uses, first_private)) return region;
   }
   return std::nullopt;

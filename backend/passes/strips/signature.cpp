@@ -54,18 +54,17 @@ class Labeller {
   }
 
   std::optional<Signature> signature() const {
-    static const NamesWithAxes along = {
-        {"_softmax", 1},     {"_safe_softmax", 1}, {"_softmax_backward_data", 2},
-        {"_log_softmax", 1}, {"cumsum", 1},        {"_log_softmax_backward_data", 2},
-        {"cumprod", 1},      {"sort", 1},          {"sort.stable", 2},
-        {"topk", 2},         {"cat", 1},           {"flip", 1},
-        {"gather", 1},       {"scatter.src", 1},   {"scatter.value", 1},
-        {"scatter_add", 1},  {"slice_scatter", 2}, {"slice_backward", 2}};
-    static const NamesWithAxes reductions = {{"sum.dim_IntList", 1}, {"mean.dim", 1},       {"amax", 1},
-                                             {"amin", 1},            {"max.dim", 1},        {"min.dim", 1},
-                                             {"argmax", 1},          {"logsumexp", 1},      {"any.dim", 1},
-                                             {"all.dim", 1},         {"var.correction", 1}, {"std.correction", 1},
-                                             {"linalg_vector_norm", 2}};
+    static const NamesWithAxes along = {{"_softmax", 1},     {"_safe_softmax", 1}, {"_softmax_backward_data", 2},
+                                        {"_log_softmax", 1}, {"cumsum", 1},        {"_log_softmax_backward_data", 2},
+                                        {"cumprod", 1},      {"sort", 1},          {"sort.stable", 2},
+                                        {"topk", 2},         {"cat", 1},           {"flip", 1},
+                                        {"gather", 1},       {"scatter.src", 1},   {"scatter.value", 1},
+                                        {"scatter_add", 1},  {"slice_scatter", 2}, {"slice_backward", 2}};
+    static const NamesWithAxes reductions = {
+        {"sum.dim_IntList", 1},   {"mean.dim", 1}, {"amax", 1},           {"amin", 1},
+        {"max.dim", 1},           {"min.dim", 1},  {"argmax", 1},         {"logsumexp", 1},
+        {"any.dim", 1},           {"all.dim", 1},  {"var.correction", 1}, {"std.correction", 1},
+        {"linalg_vector_norm", 2}};
     const std::string_view name = short_name(call_);
     if (operands_.empty()) return std::nullopt;
     if (is_product(call_)) return of_product();

@@ -30,7 +30,9 @@ std::optional<int64_t> chosen_bytes() {
 
 }  // namespace
 
-int64_t most_bytes_in_one_strip(bool on_gpu) { return chosen_bytes().value_or(2 * (on_gpu ? kBytesOnGpu : kBytesOnCpu)); }
+int64_t most_bytes_in_one_strip(bool on_gpu) {
+  return chosen_bytes().value_or(2 * (on_gpu ? kBytesOnGpu : kBytesOnCpu));
+}
 
 int64_t count_of_strips(int64_t queries, int64_t width, int64_t bytes, bool on_gpu) {
   const int64_t most = most_bytes_in_one_strip(on_gpu);

@@ -67,10 +67,9 @@ class StripEmitter {
     const Shape joined = queries_.sizes_in_strip(x, at, length_);
     const Type type = dense_type(x, joined, stride_order(x.strides(), queries_.sizes));
     const TraceValue layout{type};
-    const Tensor strip = r_.emit(std::string(builtins::kStrip),
-                                 {r_.view(whole), {Index(at.axis + 1)}, start_, {length_}, key_axis},
-                                 {ValueKind::Tensor, x.dtype(), x.place(), sizes,
-                                  taken_apart({.value = &layout}, at, sizes).strides});
+    const Tensor strip =
+        r_.emit(std::string(builtins::kStrip), {r_.view(whole), {Index(at.axis + 1)}, start_, {length_}, key_axis},
+                {ValueKind::Tensor, x.dtype(), x.place(), sizes, taken_apart({.value = &layout}, at, sizes).strides});
     return r_.view({strip, type.sizes, type.strides});
   }
 

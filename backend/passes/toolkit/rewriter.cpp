@@ -145,7 +145,8 @@ Tensor Rewriter::slice(Tensor x, int axis, const Index& start, const Index& coun
 }
 
 Tensor Rewriter::empty(const Type& type) {
-  return emit("aten::empty_strided", {list_of(type.sizes), list_of(type.strides), {type.dtype}, {}, {type.place}}, type);
+  return emit("aten::empty_strided", {list_of(type.sizes), list_of(type.strides), {type.dtype}, {}, {type.place}},
+              type);
 }
 
 Tensor Rewriter::copy(Tensor x, const Shape& strides) {

@@ -12,14 +12,14 @@ from torch.fx import GraphModule, Node, Proxy
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.proxy import GraphAppendingTracer
 
-from cupola._torch_compat import memory_of, was_updated
+from cupola._torch_compat import log_usage, memory_of, was_updated
 
 FUNCTIONAL = {"torch.nn.functional", "torch._C._nn"}
 MODULES = {"torch", "torch.functional", "_operator", *FUNCTIONAL}
 # Newer versions of Dynamo record `x.T` and its kin as these, and older ones as `getattr`.
 TRANSPOSES = torch.ops.aten.numpy_T, torch.ops.aten.mT, torch.ops.aten.matrix_H, torch.ops.aten.mH
 # Their names and modules would suggest otherwise.
-ONLY_READ = operator.or_, operator.and_, operator.not_, getattr, *TRANSPOSES
+ONLY_READ = operator.or_, operator.and_, operator.not_, getattr, log_usage, *TRANSPOSES
 
 
 def name_of(node: Node) -> str:

@@ -14,34 +14,42 @@ from cupola._compile.flex import MASK
 QUERY_IN_SCORE, QUERY_IN_MASK = 3, 2
 
 
-def flex_attention(query: Tensor, key: Tensor, value: Tensor, score: Any, blocks: Any, *others: Any) -> Any:
-    op = torch.ops.higher_order.flex_attention
-    if len(strips := list(_strips_of(query, key))) <= 1:
-        return op(query, key, value, score, blocks, *others)
-    parts = [
-        op(query[:, :, rows], key, value, _shifted(score, QUERY_IN_SCORE, rows), _blocks_of(blocks, rows), *others)
-        for rows in strips
-    ]
-    return [torch.cat(results, 2) for results in zip(*parts, strict=True)]
+def flex_attention(query: Tensor, key: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    parts = [_forward(rows, query, key, *others) for rows in _strips_of(query, key)]
+    output, *statistics = (torch.cat(results, 2) for results in zip(*parts, strict=True))
+    # Torch traces these as float32 for any queries.
+    return output, *(x.float() for x in statistics)
 
 
 def flex_attention_backward(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> Any:
-    op = torch.ops.higher_order.flex_attention_backward
-    if len(strips := list(_strips_of(query, key))) <= 1:
-        return op(query, key, value, *arguments)
-    *by_query, score, joint, blocks = arguments[:7]
+    (*by_query, score, joint, blocks), others = arguments[:7], arguments[7:]
     of_query = torch.empty_like(query)
     totals: list[Any] = []
-    for rows in strips:
-        operands = [None if x is None else x[:, :, rows] for x in by_query]
+    for rows in _strips_of(query, key):
+        output, log_sum_exp, *gradients = (None if x is None else x[:, :, rows] for x in by_query)
+        if query.dtype == torch.float64:
+            log_sum_exp = _forward(rows, query, key, value, score, blocks, *others)[1]
         functions = [_shifted(function, QUERY_IN_SCORE, rows) for function in (score, joint)]
-        of_query[:, :, rows], *shared, captured = op(
-            query[:, :, rows], key, value, *operands, *functions, _blocks_of(blocks, rows), *arguments[7:]
+        of_query[:, :, rows], *shared, captured = torch.ops.higher_order.flex_attention_backward(
+            query[:, :, rows],
+            key,
+            value,
+            output,
+            log_sum_exp,
+            *gradients,
+            *functions,
+            _blocks_of(blocks, rows),
+            *others,
         )
         parts = [*shared, *captured]
         totals = list(map(_added, totals or [None] * len(parts), parts))
     of_key, of_value, *of_captured = (x if x is None else x.to(y.dtype) for x, y in zip(totals, parts, strict=True))
     return of_query, of_key, of_value, of_captured
+
+
+def _forward(rows: slice, query: Tensor, key: Tensor, value: Tensor, score: Any, blocks: Any, *others: Any) -> Any:
+    functions = _shifted(score, QUERY_IN_SCORE, rows), _blocks_of(blocks, rows)
+    return torch.ops.higher_order.flex_attention(query[:, :, rows], key, value, *functions, *others)
 
 
 def _strips_of(query: Tensor, key: Tensor) -> Iterator[slice]:

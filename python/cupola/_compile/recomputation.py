@@ -21,9 +21,13 @@ INLINED = {
     *(aten.cat, aten.stack, aten.index, aten.embedding, aten.constant_pad_nd, aten.lift_fresh_copy),
     *(aten.slice_scatter, aten.copy, aten.empty, aten.new_empty, aten.zeros, aten.new_zeros, aten.repeat),
     *(aten.ones, aten.new_ones, aten.full, aten.full_like, aten.zeros_like, aten.tril, aten.triu),
-    *(aten.index_select, aten.gather, aten.flip),
+    *(aten.index_select, aten.gather, aten.flip, aten.select_scatter, aten.fill),
 }
-MOST_INLINED = 100
+# As backend/lowering/reduction.cpp does with those of a mask, if they take few elements.
+UNROLLED = aten.sum, aten.mean, aten.any, aten.all, aten.amax, aten.amin, aten.linalg_vector_norm
+MOST_UNROLLED = 8
+UPDATES = aten.slice_scatter.default, aten.select_scatter.default, aten.fill.Tensor, aten.copy.default
+MOST_INLINED = 400
 
 
 def recompute_unpacked_weights(graph: Graph) -> None:
@@ -44,7 +48,7 @@ def recompute_masks(graph: Graph, saved: SavedTensors | None) -> None:
         arguments: Any = call.args
         scores = hint_of(example(arguments[0]).shape[2] * example(arguments[1]).shape[2])
         places, factors, _ = arguments[whole_attention.WANTED_SUMS]
-        for mask in filter(None, (*arguments[whole_attention.MASKS], *places, *factors)):
+        for mask in filter(None, (*(arguments[k] for k in whole_attention.MASKS), *places, *factors)):
             recompute_mask(graph, mask, scores, saved)
 
 
@@ -65,11 +69,8 @@ def _making_of(result: Node, fewest_elements: int = 0) -> tuple[set[Node], set[N
         node = pending.pop()
         if node in work or not isinstance(example(node), torch.Tensor | list | tuple):
             continue
-        if (
-            _is_inlined(node)
-            and len(work) < MOST_INLINED
-            and (_has_parts(node) or _elements_of(node) >= fewest_elements)
-        ):
+        is_large = _has_parts(node) or 2 * _elements_of(node) > fewest_elements or _is_part_of_update(node)
+        if _is_inlined(node) and len(work) < MOST_INLINED and is_large:
             work.add(node)
             pending += node.all_input_nodes
         else:
@@ -83,7 +84,16 @@ def _is_inlined(node: Node) -> bool:
         return _is_inlined(node.all_input_nodes[0])
     if not isinstance(op, OpOverload) or torch.Tag.nondeterministic_seeded in op.tags:
         return False
+    if op.overloadpacket in UNROLLED:
+        return _elements_of(node.all_input_nodes[0]) <= MOST_UNROLLED * _elements_of(node)
     return op.is_view or torch.Tag.pointwise in op.tags or op.overloadpacket in INLINED
+
+
+def _is_part_of_update(node: Node) -> bool:
+    """An assignment to a box of a tensor becomes one update for each axis, and the inner ones may be small."""
+    is_view = isinstance(node.target, OpOverload) and node.target.is_view
+    is_updated = is_view and any(user.args[0] is node and _is_part_of_update(user) for user in node.users)
+    return node.target in UPDATES or is_updated
 
 
 def _has_parts(node: Node) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -19,8 +20,8 @@ from cupola._compile.fx_edits import example as example_of
 from cupola._compile.saved_tensors import memories
 
 FORWARD, BACKWARD = torch.ops.cupola.attention.default, torch.ops.cupola.attention_backward.default
-MASKS = slice(3, 5)  # Among the arguments of both.
-WANTED_SUMS = slice(16, 19)  # The places, the factors and the sizes, among the arguments of the second.
+MASKS = 3, 4, 6  # With the gains, among the arguments of both.
+WANTED_SUMS = slice(17, 20)  # The places, the factors and the sizes, among the arguments of the second.
 VECTORS = 3  # Among its results.
 # They pass a gradient on as it is, apart from adding up what they broadcast.
 KEEPING_GRADIENTS = {"to", "type", "type_as", "float", "half", "bfloat16", "contiguous", "clone", "expand", "expand_as"}
@@ -39,6 +40,7 @@ class Scoring:
     is_causal: bool = False
     as_written: bool = False
     gains: Any = None
+    sinks: Any = None  # No argument: a further score in each row, which has no value.
 
 
 def is_ours(settings: _C.Options, result: Tensor, key: Tensor, *, masks: bool, unfused: bool) -> bool:
@@ -58,7 +60,12 @@ def attend(result: Tensor, query: Any, key: Any, value: Any, scoring: Scoring) -
     masks = [None if x is None else x.detach().clone() for x in (scoring.mask, scoring.filled)]
     seed = torch.rand_like(query.new_empty(2, dtype=torch.float32)) if scoring.dropout else None
     numbers = scoring.scale, scoring.cap, scoring.dropout, scoring.is_causal, scoring.as_written
-    output = FORWARD(*operands, *masks, seed, scoring.gains, *numbers, scoring.learned, order)[0]
+    results = FORWARD(*operands, *masks, seed, scoring.gains, *numbers, scoring.learned, order)
+    output = results[0]
+    if scoring.sinks is not None:
+        above_keys = scoring.sinks - results[1].unsqueeze(3) - results[2].unsqueeze(3) * math.log(2)
+        # A sigmoid's derivative would lose its digits where the sinks take little.
+        output = (output * F.softplus(above_keys).neg().exp()).to(result.dtype)
     return output.squeeze(0) if is_flat else output
 
 
@@ -123,16 +130,18 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     query, key, value, mask, filled, seed, gains, *ctx.numbers, learned, _ = inputs
     ctx.learned = None if learned is None else (learned.shape, learned.dtype)
     ctx.save_for_backward(query, key, value, mask, filled, seed, gains, *output)
-    ctx.mark_non_differentiable(*output[1:])
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, gradient: Tensor | None, _: None, of_log_total: Tensor | None) -> tuple[Any, ...]:
     *operands, output, peak, log_total = ctx.saved_tensors
+    gradient = torch.zeros_like(output) if gradient is None else gradient
     wanted: tuple[list[Any], ...] = [], [], []
     if ctx.learned:
         shape, dtype = ctx.learned
         wanted = [torch.arange(math.prod(shape), device=gradient.device).view(shape)], [None], [math.prod(shape)]
-    *of_operands, sums = BACKWARD(*operands, *ctx.numbers, gradient, output, peak, log_total, *wanted)
+    *of_operands, sums = BACKWARD(*operands, *ctx.numbers, gradient, output, peak, log_total, of_log_total, *wanted)
     return *of_operands, *[None] * (4 + len(ctx.numbers)), sums[0].view(shape).to(dtype) if sums else None, None
 
 

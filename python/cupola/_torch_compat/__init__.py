@@ -26,6 +26,7 @@ from torch.utils._python_dispatch import _disable_current_modes as without_modes
 from torch.utils._pytree import _get_node_type as tree_node_type
 
 foreach_copy = torch._foreach_copy_
+log_usage = torch._C._log_api_usage_once  # Each module does so when it is made.
 
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:

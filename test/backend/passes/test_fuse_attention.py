@@ -104,10 +104,6 @@ def returns_its_weights(q, k, v, bias):
     return weights @ v, weights
 
 
-def fills_with_zero(q, k, v, bias):
-    return (q @ k.mT).masked_fill(bias > 0, 0).softmax(-1) @ v
-
-
 def normalises_columns(q, k, v, bias):
     return (q @ k.mT).softmax(-2) @ v
 
@@ -120,24 +116,13 @@ def mixes_its_heads(q, k, v, bias):
     return (q @ k.mT).transpose(0, 1).softmax(-1).reshape(2, 3, 6, 6) @ v
 
 
-def scales_its_mask(q, k, v, bias):
-    return ((q @ k.mT + bias) * 2).softmax(-1) @ v
-
-
-def scales_each_key(q, k, v, bias):
-    return (q @ k.mT * bias[0]).softmax(-1) @ v
-
-
 @pytest.mark.parametrize(
     "program",
     [
         returns_its_weights,
-        fills_with_zero,
         normalises_columns,
         transposes_its_scores,
         mixes_its_heads,
-        scales_its_mask,
-        scales_each_key,
     ],
 )
 def test_what_only_looks_like_attention_is_left_alone(program):

@@ -60,7 +60,9 @@ def indexed(q, k, v, table):
 
 
 def disentangled(q, k, v, table):
-    by_position = (q @ table[:, None, :8].expand(-1, WIDTH, -1)).gather(3, (buckets(q, k) // 2).expand(*q.shape[:3], -1))
+    by_position = (q @ table[:, None, :8].expand(-1, WIDTH, -1)).gather(
+        3, (buckets(q, k) // 2).expand(*q.shape[:3], -1)
+    )
     return (q @ k.mT + by_position).softmax(-1) @ v
 
 
@@ -228,18 +230,30 @@ def test_an_operand_that_is_updated_between_the_products():
     check(program, tuple(x.detach() for x in operands()))
 
 
-@pytest.mark.parametrize(("device", "width", "dtype"), [("cpu", 264, torch.float32), ("cpu", WIDTH, torch.float64)])
-def test_flex_attention_in_inference(device, width, dtype, monkeypatch):
+@pytest.mark.parametrize("device", ["cpu", GPU])
+@pytest.mark.parametrize(("width", "dtype"), [(264, torch.float32), (WIDTH, torch.float64)], ids=str)
+def test_flex_attention(width, dtype, device, monkeypatch):
+    length = 1501
+    blocks = create_block_mask(lambda b, h, i, j: (j <= i) & (i > 2), None, None, length, length, device)
+
+    def program(q, k, v, table):
+        def score(s, b, h, i, j):
+            return s + table[h, i % 7 * j % 16]
+
+        result, more = flex_attention(q, k, v, score, blocks, enable_gqa=True, return_aux=AuxRequest(lse=True))
+        # Torch traces the log-sum-exp as float32.
+        return result if dtype == torch.float64 else result + more.lse.clamp_min(0)[..., None]
+
+    # Torch refuses gradients on the CPU.
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
     monkeypatch.setenv("CUPOLA_STRIP_SIZE", "1")
-    q, k, v = (torch.randn(1, heads, 2001, width, dtype=dtype, device=device) for heads in (4, 2, 2))
-    blocks = create_block_mask(lambda b, h, i, j: (j <= i) & (i > 2), None, None, 2001, 2001, device)
-
-    def program(q, k, v):
-        return flex_attention(q, k, v, lambda s, b, h, i, j: s + (i % 7 * j % 3) * h, blocks, enable_gqa=True)
-
-    ours = compiled(program)
-    torch.testing.assert_close(ours(q, k, v), program(q, k, v), rtol=1e-4, atol=1e-4)
-    assert peak_bytes(lambda: ours(q, k, v), device) < 4 * 2001 * 2001 * dtype.itemsize * 0.6
+    shapes = [*((1, heads, length, width) for heads in (4, 2, 2)), (4, 16)]
+    arguments = [torch.randn(shape, dtype=dtype, device=device) for shape in shapes]
+    ours, gradient = compiled(program), torch.randn_like(arguments[0])
+    for mine, other in zip(training(ours, arguments, gradient), training(program, arguments, gradient), strict=True):
+        assert (mine - other).norm() <= 1000 * torch.finfo(dtype).eps * other.norm()
+    if width == WIDTH:
+        assert peak_bytes(lambda: training(ours, arguments, gradient), device) < 4 * length * length * 8 / 2
 
 
 def test_a_bad_size_is_named(monkeypatch):

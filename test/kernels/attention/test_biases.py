@@ -6,7 +6,18 @@ import torch.nn.functional as F
 
 import cupola
 from conftest import needs_gpu
-from kernels.attention.cases import Sizes, added, assert_near, attend, distances, exact, placed, places, slopes
+from kernels.attention.cases import (
+    Sizes,
+    added,
+    assert_gradients_near,
+    assert_near,
+    attend,
+    distances,
+    exact,
+    placed,
+    places,
+    slopes,
+)
 from python.helpers import compiled
 
 GPU = pytest.param("cuda", marks=needs_gpu)
@@ -71,6 +82,50 @@ def test_a_computed_mask_or_bias_stays_out_of_memory(name, where):
         report = cupola.explain(program, (q, k, v, table))
     assert report.library_calls == []
     assert not any("75, 139" in tensor for kernel in report.kernels for tensor in kernel.writes)
+
+
+def documents(q, k, _table):
+    seen = torch.zeros(1, 1, q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)
+    for first in range(0, 75, 5):
+        seen[..., first : first + 5, 2 * first : 2 * first + 9] = True
+    return seen
+
+
+def neighbours(q, k, table):
+    first, second = (torch.stack([places(x) // 12, places(x) % 12], -1) for x in (q, k))
+    apart = first[:, None] - second
+    return (-apart.to(q.dtype).square().sum(-1) * table[0, 0].abs() / 9).masked_fill((apart.abs() > 7).any(-1), -1e4)
+
+
+def by_written_index(q, k, table):
+    """As transformers' BEiT makes it."""
+    first, second = (torch.stack([places(x)[1:] // 40, places(x)[1:] % 2]) for x in (q, k))
+    apart = (first[:, :, None] - second[:, None]).permute(1, 2, 0).contiguous()
+    apart[:, :, 0] += 3
+    apart[:, :, 1] += 1
+    apart[:, :, 0] *= 2
+    index = torch.zeros(q.shape[2], k.shape[2], dtype=torch.long, device=q.device)
+    index[1:, 1:] = apart.sum(-1)
+    index[0, :], index[:, 0], index[0, 0] = 13, 14, 15
+    return table[index.view(-1)].view(*index.shape, -1).permute(2, 0, 1).contiguous()[None]
+
+
+@pytest.mark.parametrize("where", ["cpu", 90, GPU])
+@pytest.mark.parametrize("term", [documents, neighbours, by_written_index])
+def test_so_does_one_that_is_written_in_parts_or_summed_over_a_short_axis(term, where, monkeypatch):
+    def program(q, k, v, table):
+        return attend(q, k, v, term(q, k, table)) * table[0, 0]
+
+    monkeypatch.setenv("CUPOLA_ATTENTION", "cupola")
+    with placed(where) as device:
+        operands = *Sizes(2, 1, 2, 75, 139, 8, torch.float32).operands(device), torch.randn(16, 2, device=device)
+        assert_gradients_near(compiled(program), program, operands, fp32_error=5e-5)
+        torch.testing.assert_close(compiled(program)(*operands), program(*operands), rtol=1e-4, atol=1e-4)
+        for trains in False, True:
+            with torch.set_grad_enabled(trains):
+                report = cupola.explain(program, [x.requires_grad_(trains) for x in operands], backward=trains)
+            squares = [x for step in report.steps for x in step.writes if "75, 139" in x or "74, 138" in x]
+            assert squares == []
 
 
 @pytest.mark.parametrize("where", ["cpu", 90, GPU])

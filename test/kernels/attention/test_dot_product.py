@@ -279,3 +279,34 @@ def test_kernels_compile_without_spills(sm, monkeypatch):
         log = nvrtc_log(the_kernel(masked_by("filled"), operands, target=f"sm_{sm}").source, sm)
         assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
         assert "Performance Loss" not in log
+
+
+@pytest.mark.parametrize("where", [80, 90, GPU])
+@pytest.mark.parametrize(
+    ("width", "stored", "dtype"),
+    [
+        (100, 100, torch.bfloat16),
+        (18, 18, torch.half),
+        (21, 21, torch.half),
+        (20, 24, torch.half),
+        (9, 9, torch.float32),
+    ],
+    ids=str,
+)
+def test_decoding_copies_no_cache_whatever_its_width(width, stored, dtype, where):
+    def program(q, k, v, lengths):
+        return attend(q, k, v, filled(q, k, lengths))
+
+    with placed(where) as device:
+        q, k, v = Sizes(2, 2, 2, 3, 333, stored, dtype).operands(device)
+        k[..., width:] = v[..., width:] = torch.nan
+        # The next head's are the elements that follow a line.
+        k[0, 1] = v[0, 1] = torch.nan
+        operands = *(x[..., :width] for x in (q, k, v)), torch.tensor([333, 70], device=device)
+        wanted = exact(*operands[:3], filled(q, k, operands[3]))
+        error = max(torch.finfo(dtype).eps, 1e-5)
+        torch.testing.assert_close(
+            compiled(program)(*operands).double(), wanted, rtol=error, atol=error, equal_nan=True
+        )
+        report = cupola.explain(program, operands)
+    assert [x for step in report.steps for x in step.writes if "333" in x] == []

@@ -1,0 +1,164 @@
+"""The ways in which models write attention out, each of which must reach the kernels in inference and in training."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import cupola
+from conftest import needs_gpu
+from kernels.attention.cases import Sizes, added, distances, placed, slopes, training
+from kernels.attention.test_written_out import is_fused
+from python.helpers import check, compiled
+
+SIZES = Sizes(3, 2, 1, 70, 135, 16, torch.float32)
+LOWEST = torch.finfo(torch.float32).min
+
+
+def seen(q, k):
+    """The first queries see no key."""
+    return distances(q, k) < -2
+
+
+def lowest(q, k):
+    return added(q, seen(q, k), LOWEST)
+
+
+def by_where(q, k, v, p):
+    return torch.where(seen(q, k), q @ k.mT, torch.tensor(LOWEST)).softmax(-1) @ v * p[0]
+
+
+def learned_fills(q, k, v, p):
+    scores = (q @ k.mT).where(seen(q, k), p[:, None, None])
+    return torch.where(distances(q, k) > 30, -math.inf, scores).softmax(-1) @ v
+
+
+def fills_with_zero(q, k, v, p):
+    return (q @ k.mT).masked_fill(distances(q, k) > 40, 0).softmax(-1) @ v * p[0]
+
+
+def fills_beside_a_mask(q, k, v, p):
+    scores = (q @ k.mT).masked_fill(distances(q, k) < -40, 0) + added(q, distances(q, k) < 64, -math.inf)
+    return scores.softmax(-1) @ v * p[0]
+
+
+def scales_its_mask(q, k, v, p):
+    return ((q @ k.mT + slopes(q, k) + lowest(q, k)) / 4).softmax(-1) @ v * p[0]
+
+
+def learns_to_scale_its_bias(q, k, v, p):
+    return ((q @ k.mT - slopes(q, k) * p[0]) * p[:, None, None]).softmax(-1) @ v
+
+
+def multiplies_by_its_mask(q, k, v, p):
+    """As the first GPT does."""
+    kept = (distances(q, k) <= 0).to(q.dtype)
+    return (q @ k.mT / 4 * kept + -1e4 * (1 - kept)).softmax(-1) @ v * p[0]
+
+
+def adds_in_its_product(q, k, v, p):
+    """As Bloom does."""
+    bias = (p[:, None, None] * distances(q, k)[:1] / 50).repeat(q.shape[0], 1, 1)
+    scores = bias.baddbmm(batch1=q.flatten(0, 1), batch2=k.flatten(0, 1).mT, beta=0.5, alpha=0.25)
+    weights = (scores.view(*q.shape[:3], -1) + lowest(q, k)).softmax(-1)
+    return torch.bmm(weights.view(-1, *weights.shape[2:]), v.flatten(0, 1))
+
+
+def ignores_its_addend(q, k, v, p):
+    scores = torch.baddbmm(q.new_full((1, 1, 1), math.nan), q.flatten(0, 1), k.flatten(0, 1).mT, beta=0)
+    return (scores.unflatten(0, (-1, 2)) + lowest(q, k)).softmax(-1) @ v * p[0]
+
+
+def updates_in_statements(q, k, v, p):
+    scores = q @ k.mT
+    scores.mul_(0.5).add_(slopes(q, k))
+    scores.masked_fill_((distances(q, k) > 3).expand_as(scores), -math.inf)
+    return F.softmax((scores / 2).float(), dim=-1).type_as(scores) @ v * p[0]
+
+
+def subtracts_the_maximum(q, k, v, p):
+    scores = q @ k.mT + lowest(q, k)
+    return (scores - scores.amax(dim=-1, keepdim=True).detach()).softmax(-1) @ v * p[0]
+
+
+def has_one_key_head(q, k, v, p):
+    return (q @ k[:, :1].mT + lowest(q, k)).softmax(-1) @ v[:, 1:] * p[0]
+
+
+def sinks(q, k, v, p, fill=-math.inf):
+    """As GPT-OSS does."""
+    k, v = (x[:, :1, None].expand(-1, 1, 2, -1, -1).reshape(x.shape) for x in (k, v))
+    scores = q @ k.transpose(2, 3) * 0.25 + added(q, seen(q, k), fill)
+    scores = torch.cat([scores, p.reshape(1, -1, 1, 1).expand(q.shape[0], -1, q.shape[-2], -1)], dim=-1)
+    scores = scores - scores.max(dim=-1, keepdim=True).values
+    return F.dropout(F.softmax(scores, dim=-1, dtype=scores.dtype)[..., :-1], 0.1, False).to(v.dtype) @ v
+
+
+def sinks_beside_a_finite_mask(q, k, v, p):
+    return sinks(q, k, v, p, LOWEST)
+
+
+def sinks_beside_a_fill(q, k, v, p):
+    scores = torch.cat([(q @ k.mT).masked_fill(seen(q, k), 1), q[..., :1] * p[0]], 3)
+    return scores.softmax(-1)[:, :, :, :-1] @ v
+
+
+FORMS = [by_where, learned_fills, fills_with_zero, fills_beside_a_mask, scales_its_mask, learns_to_scale_its_bias]
+FORMS += [multiplies_by_its_mask, adds_in_its_product, ignores_its_addend, updates_in_statements]
+FORMS += [subtracts_the_maximum, has_one_key_head, sinks, sinks_beside_a_finite_mask, sinks_beside_a_fill]
+
+
+def assert_as_eager(form, operands, **settings):
+    gradient = torch.randn_like(form(*operands))
+    wanted = training(form, [x.double() for x in operands], gradient)
+    eager = training(form, operands, gradient)
+    ours = compiled(form, **settings)
+    for mine, other, exact in zip(
+        [ours(*operands), *training(ours, operands, gradient)], [eager[0], *eager], [wanted[0], *wanted], strict=True
+    ):
+        assert (mine - other).norm() <= 3 * (other - exact).norm() + 10 * torch.finfo(mine.dtype).eps * exact.norm()
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("form", FORMS)
+def test_it_is_fused_with_eagers_results(form, where):
+    with placed(where) as device:
+        operands = *SIZES.operands(device), torch.tensor([0.7, -1.2], device=device)
+        assert_as_eager(form, operands)
+        assert is_fused(form, operands, False)
+        assert is_fused(form, operands, True)
+
+
+@pytest.mark.parametrize("where", [90, pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("form", [fills_beside_a_mask, multiplies_by_its_mask, sinks])
+def test_in_16_bits_on_a_gpu(form, where):
+    with placed(where) as device:
+        operands = *Sizes(1, 2, 1, 70, 135, 16).operands(device), torch.randn(2).to(device, torch.bfloat16)
+        assert_as_eager(form, operands)
+
+
+@pytest.mark.parametrize("form", [adds_in_its_product, updates_in_statements, sinks])
+def test_with_dynamic_sizes(form):
+    with placed("cpu"):
+        for sizes in SIZES, Sizes(2, 2, 1, 33, 40, 16, torch.float32):
+            assert_as_eager(form, (*sizes.operands("cpu"), torch.randn(2)), dynamic=True)
+
+
+def test_decoding_beside_sinks_copies_no_keys():
+    with placed(90):
+        report = cupola.explain(sinks, (*Sizes(3, 2, 1, 1, 135, 16).operands("cpu"), torch.randn(2).bfloat16()))
+    assert [tensor for step in report.steps for tensor in step.writes if "135" in tensor] == []
+
+
+@pytest.mark.parametrize("returns_weights", [False, True])
+def test_torchs_module_builds_weights_only_for_a_reader(returns_weights):
+    module, x = torch.nn.MultiheadAttention(16, 2), torch.randn(37, 2, 16, requires_grad=True)
+
+    def program(x):
+        result, weights = module(x, x, x)
+        return (result, weights) if returns_weights else result
+
+    check(program, (x,))
+    steps = cupola.explain(program, (x,), backward=True).steps
+    assert any("37, 37" in tensor for step in steps for tensor in step.writes) == returns_weights
