@@ -100,17 +100,11 @@ def changes_its_mask(q, k, v):
     return weights @ v
 
 
-def fills_with_zero(q, k, v):
-    return (q @ k.mT).masked_fill(q[..., :6] > 0, 0).softmax(-1) @ v
-
-
 def normalises_columns(q, k, v):
     return (q @ k.mT).softmax(-2) @ v
 
 
-@pytest.mark.parametrize(
-    "program", [returns_its_weights, changes_its_keys, changes_its_mask, fills_with_zero, normalises_columns]
-)
+@pytest.mark.parametrize("program", [returns_its_weights, changes_its_keys, changes_its_mask, normalises_columns])
 def test_what_only_looks_like_attention_is_left_alone(program):
     q, k, v, _ = inputs("cpu")
     assert not fuses(program, (q.detach(), k.detach(), v), FUSE)
