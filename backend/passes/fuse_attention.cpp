@@ -30,14 +30,18 @@ std::optional<double> factor_of(const ScoreStep& step) {
 bool fits_the_kernels(const Uses& uses, const std::vector<ScoreStep>& steps) {
   bool is_capped = false;
   bool is_masked = false;
+  std::vector<DType> added_in;
   for (const ScoreStep& step : steps) {
     if (step.kind == Kind::Tanh ? is_capped || is_masked : is_capped && !step.masks() && !factor_of(step)) return false;
+    // In a wider dtype, a large mask would no longer swallow the scores.
+    const DType dtype = uses.result(*step.call)->dtype();
+    if (!step.masks() && std::ranges::any_of(added_in, [&](DType other) { return other != dtype; })) return false;
+    if (step.kind == Kind::Add) added_in.push_back(dtype);
     is_capped |= step.kind == Kind::Tanh;
     is_masked |= step.masks();
     // Eager raises for a fill that its dtype cannot hold, so that call must stay.
     const double fill = step.kind == Kind::Fill ? constant_of(step.call->call.arguments[step.operand]).value_or(0) : 0;
-    if (std::isfinite(fill) && std::abs(fill) > lowering::finite_range(uses.result(*step.call)->dtype()).high)
-      return false;
+    if (std::isfinite(fill) && std::abs(fill) > lowering::finite_range(dtype).high) return false;
   }
   return true;
 }
@@ -204,6 +208,7 @@ class Fusion {
 
   // For a tensor that broadcasts to `scores`. The axes that are taken apart in another way there are filled in.
   Tensor with_four_axes(Tensor x, Shape scores) {
+    if (x.place() != query_.place()) return x;
     scores.insert(scores.begin(), std::max<int>(4 - std::ssize(scores), 0), 1);
     Shape sizes = x.sizes();
     sizes.insert(sizes.begin(), scores.size() - sizes.size(), 1);

@@ -37,11 +37,29 @@ void draw_apart(Rewriter& r, const TraceCall& dropout) {
   r.replace(*r.result(dropout, 1), kept);
 }
 
+void mask_triangle_apart(Rewriter& r, const TraceCall& call) {
+  const Tensor x = *r.argument(call, 0);
+  const Shape sides = {x.size(-2), x.size(-1)};
+  const Type type = {ValueKind::Tensor, DType::Bool, x.place(), sides, contiguous_strides(sides)};
+  const Tensor all = r.emit("aten::ones", {list_of(sides), {DType::Bool}, {}, {x.place()}}, type);
+  const Tensor kept = r.emit(call.call.op, {all, call.call.arguments.at(1)}, type);
+  const Tensor dropped = r.emit("aten::bitwise_not", {kept}, type);
+  r.replace(*r.result(call), r.emit("aten::masked_fill.Scalar", {x, dropped, {Index(0)}}, r.result(call)->type()));
+}
+
 // Gives the call another tensor of the same type.
 void read_type_apart(Rewriter& r, const TraceCall& call) {
   std::vector<Argument> arguments = call.call.arguments;
   arguments[0] = r.empty(r.argument(call, 0)->type());
   r.replace(*r.result(call), r.emit(call.call.op, arguments, r.result(call)->type()));
+}
+
+// What a call of the region, or one that waits for it, needs before there can be strips.
+Rule preparation_for(const TraceCall& call, const ScoreRegion& region) {
+  if (reads_only_type(call)) return read_type_apart;
+  if (std::ranges::count(region.calls, &call, &StripCall::call) == 0) return nullptr;
+  if (call.call.op == "aten::native_dropout") return draw_apart;
+  return call.call.op == "aten::tril" || call.call.op == "aten::triu" ? mask_triangle_apart : nullptr;
 }
 
 // Moves the calls that wait for the strips behind the others, and gives the position of the first.
@@ -110,15 +128,15 @@ class StripCutter {
     const std::optional<ScoreRegion> region = region_at(*uses_, weights);
     if (!region) return false;
     const Tensor scores = uses_->tensor(weights);
+    const bool accumulates = std::ranges::any_of(region->calls, [](const StripCall& each) { return !each.queries; });
     const int64_t count = count_of_strips(region->queries.count.evaluate(sizes_), region->width,
-                                          bytes_of(scores).evaluate(sizes_), is_on_gpu(scores));
+                                          bytes_of(scores).evaluate(sizes_), is_on_gpu(scores), accumulates);
     if (count <= 1) return false;
     trace_.hints = sizes_;  // At the old ones, the strips may be empty.
     for (const TraceCall* call : region->waiting) {
-      const bool drops = call->call.op == "aten::native_dropout";
-      if (!drops && !reads_only_type(*call)) continue;
-      if (drops && !constant_of(call->call.arguments[1])) return false;
-      rewrite_at(uses_->position(*call), drops ? draw_apart : read_type_apart);
+      const Rule preparation = preparation_for(*call, *region);
+      if (!preparation) continue;
+      rewrite_at(uses_->position(*call), preparation);
       return true;
     }
     rewrite_at(make_room(trace_, *region), [&](Rewriter& r, const TraceCall&) {

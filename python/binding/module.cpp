@@ -52,6 +52,7 @@ PYBIND11_MODULE(_C, module) {
   bind_hooks(module);
   module.def("lowered_operators", &lowered_operators);
   module.def("most_tokens_in_chunk", &most_tokens_in_chunk);
+  module.attr("WIDEST_LINEAR_HEAD") = kWidestLinearHead;
   module.def("count_of_strips", &count_of_strips);
   module.def("takes_whole_attention", &takes_whole_attention);
   module.def("stats", &stats);

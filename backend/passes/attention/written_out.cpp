@@ -173,8 +173,13 @@ class Matcher {
     const std::string& op = call.call.op;
     const auto only_if = [](bool holds, const ScoreStep& step) { return holds ? std::optional(step) : std::nullopt; };
     if (op == "aten::tanh") return ScoreStep{Kind::Tanh, &call, 0};
+    // On a GPU a fill may be a number that the CPU holds.
+    const auto fills = [&](int position) {
+      return fits(call, position) || uses_.argument(call, position)->rank() == 0;
+    };
     if (op == "aten::where.self")
-      return only_if(side > 0 && fits(call, 0) && fits(call, 3 - side), {Kind::Fill, &call, 3 - side, 1, 0, side == 2});
+      return only_if(side > 0 && uses_.argument(call, 3 - side) && fits(call, 0) && fills(3 - side),
+                     {Kind::Fill, &call, 3 - side, 1, 0, side == 2});
     if (op == "aten::masked_fill.Scalar" || op == "aten::masked_fill.Tensor") {
       const bool is_plain = constant_of(call.call.arguments.at(2)) ||
                             (fits(call, 2) && uses_.argument(call, 2)->dtype() == uses_.result(call)->dtype());
@@ -183,6 +188,9 @@ class Matcher {
     const int other = 1 - side;
     if (other < 0) return std::nullopt;
     if (op == "aten::add.Tensor" || (op == "aten::sub.Tensor" && side == 0)) {
+      // Eager subtracts no bools.
+      if (op == "aten::sub.Tensor" && fits(call, 1) && uses_.argument(call, 1)->dtype() == DType::Bool)
+        return std::nullopt;
       return only_if(fits(call, other) && constant_of(call.call.arguments.at(2)) == 1,
                      {Kind::Add, &call, other, op == "aten::add.Tensor" ? 1.0 : -1.0});
     }

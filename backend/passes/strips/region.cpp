@@ -7,6 +7,7 @@
 #include "backend/lowering/lower.h"
 #include "backend/passes/heads/head.h"
 #include "backend/passes/strips/signature.h"
+#include "backend/passes/strips/strip_size.h"
 
 namespace cupola::passes {
 namespace {
@@ -14,8 +15,10 @@ namespace {
 constexpr int kLongestChain = 64;
 // Scores that pass from layer to layer would be computed again for each later one.
 constexpr int kMostProductsOfScores = 12;
-// A deeper product with one matrix on the right is a linear layer before a loss.
-constexpr int64_t kWidestHead = 256;
+// Each computes the scores again.
+constexpr int kMostRegions = 3;
+// Several products may each make a part of the keys.
+constexpr int kMostParts = 8;
 
 bool is_softmax(const TraceCall& call) {
   return call.call.op == "aten::_softmax" || call.call.op == "aten::_safe_softmax";
@@ -30,11 +33,11 @@ std::vector<Tensor> operands_of(const Uses& uses, const TraceCall& call) {
 // Finds all the calls that work on the scores, whatever their order.
 class Growth {
  public:
-  Growth(const Uses& uses, Tensor scores, int axis, Sizes sizes)
-      : uses_(uses), queries_{scores.size(axis), sizes}, scores_(count_of(scores)) {
+  Growth(const Uses& uses, Tensor scores, int axis, const Queries& queries)
+      : uses_(uses), queries_(queries), scores_(count_of(scores)) {
     Shape others = scores.sizes();
     others.erase(others.begin() + axis);
-    keys_ = std::ranges::max(evaluated(others, sizes));
+    keys_ = std::ranges::max(evaluated(others, queries.sizes));
   }
 
   // `position` counts the call's operands, and then stands for its results.
@@ -55,10 +58,16 @@ class Growth {
         return false;
     }
     for (StripCall& each : std::views::values(calls_)) mark_operands(each);
-    const auto makes = std::ranges::count_if(calls_, [&](const auto& entry) { return makes_scores(*entry.first); });
-    return makes > 0 && makes <= kMostProductsOfScores && std::ranges::any_of(calls_, [&](const auto& entry) {
-             return is_product(*entry.first) && !is_wide(*uses_.result(*entry.first));
-           });
+    int making = 0;
+    int using_up = 0;
+    for (const TraceCall* call :
+         std::views::keys(calls_) | std::views::filter([](auto* x) { return is_product(*x); })) {
+      making += makes_scores(*call) ? 1 : 0;
+      using_up += makes_scores(*call) || is_wide(*uses_.result(*call)) ? 0 : 1;
+      // Products may mix the heads. One that is as deep as the keys are many is a layer of some other network.
+      if (calls_.at(call).queries && is_wide(*uses_.result(*call)) && 2 * depth_of(*call) > keys_) return false;
+    }
+    return making > 0 && making <= kMostProductsOfScores && using_up > 0;
   }
 
   const StripCall* find(const TraceCall* call) const { return calls_.contains(call) ? &calls_.at(call) : nullptr; }
@@ -69,7 +78,8 @@ class Growth {
   // It grows with the square of the length, as a sum of the scores over the batch still does.
   bool is_square(const StripCall& each) const {
     const Tensor x = *uses_.result(*each.call);
-    if (!each.queries || is_wide(x) || is_product(*each.call)) return each.queries && is_wide(x);
+    if (!each.queries || is_wide(x) || is_product(*each.call))
+      return each.queries && (is_wide(x) || makes_scores(*each.call));
     Shape sizes = x.sizes();
     sizes[each.queries->axis] = each.queries->inner;
     return 2 * std::ranges::max(evaluated(sizes, queries_.sizes)) > keys_;
@@ -77,16 +87,22 @@ class Growth {
 
   ScoreRegion empty_region() const {
     const auto making = std::ranges::find_if(calls_, [&](const auto& entry) { return makes_scores(*entry.first); });
-    return {queries_, keys_, operands_of(uses_, *making->first).back().size(-2).evaluate(queries_.sizes)};
+    return {queries_, keys_, depth_of(*making->first)};
   }
 
  private:
   int64_t count_of(Tensor x) const { return product(x.sizes()).evaluate(queries_.sizes); }
 
+  int64_t depth_of(const TraceCall& product) const {
+    return operands_of(uses_, product).back().size(-2).evaluate(queries_.sizes);
+  }
+
   bool makes_scores(const TraceCall& call) const {
-    if (!is_product(call) || !is_wide(*uses_.result(call))) return false;
+    if (!is_product(call)) return false;
     const std::vector<Tensor> operands = operands_of(uses_, call);
-    return !is_wide(operands.end()[-1]) && !is_wide(operands.end()[-2]);
+    const int64_t count = count_of(*uses_.result(call));
+    return kMostParts * count >= scores_ &&
+           count > 2 * std::max(count_of(operands.end()[-1]), count_of(operands.end()[-2]));
   }
 
   std::optional<StripCall> as_strip_call(const TraceCall& call, size_t position, const QueryAxis& at) const {
@@ -125,7 +141,7 @@ class Growth {
     const auto [known, is_new] = stems_.emplace(std::pair(&call, own->axis), false);
     const std::optional<StripCall> found = is_new ? as_strip_call(call, operands.size(), *own) : std::nullopt;
     if (!found) return known->second;
-    known->second = is_product(call) && is_wide(uses_.base(x));
+    known->second = makes_scores(call) || (is_product(call) && is_wide(uses_.base(x)));
     for (size_t k = 0; k < operands.size() && !is_product(call) && !known->second; ++k)
       known->second = stems_from_scores(operands[k], found->operands[k].queries, depth - 1);
     return known->second;
@@ -172,18 +188,22 @@ class Growth {
   std::map<std::pair<const TraceCall*, int>, bool> stems_;
 };
 
-// Those that need nothing which exists only after the last strip.
+// Those that need nothing which exists only after the last strip. There are none if too many regions would follow.
 std::set<const TraceCall*> calls_that_can_start(const Uses& uses, const Growth& growth) {
   std::set<const TraceCall*> ready;
-  std::set<const TraceCall*> later;
+  std::map<const TraceCall*, int> regions_before;
   for (const TraceCall* call = growth.first(); call <= growth.last(); ++call) {
     if (reads_only_type(*call)) continue;
     const StripCall* own = growth.find(call);
+    int before = 0;
     for (size_t k = 0; const Tensor x : operands_of(uses, *call)) {
       const bool is_from_strip = own && own->operands[k++].is_from_strip;
-      if (later.contains(uses.producer(x)) || (ready.contains(uses.producer(x)) && !is_from_strip)) later.insert(call);
+      before = std::max(before,
+                        regions_before[uses.producer(x)] + (growth.find(uses.producer(x)) && !is_from_strip ? 1 : 0));
     }
-    if (own && !later.contains(call)) ready.insert(call);
+    regions_before[call] = before;
+    if (own && before >= kMostRegions) return {};
+    if (own && before == 0) ready.insert(call);
   }
   return ready;
 }
@@ -228,17 +248,14 @@ bool gather_waiting(ScoreRegion& region, const Uses& uses, int first_private) {
   return true;
 }
 
-}  // namespace
-
-bool may_weigh_scores(const Uses& uses, const TraceCall& call) {
-  const bool weighs = is_softmax(call) || call.call.op == "aten::exp" || call.call.op == "aten::exp2";
-  if (!weighs || !uses.result(call) || uses.result(call)->rank() < 2) return false;
+// The nearest that may make the scores.
+const TraceCall* product_before(const Uses& uses, const TraceCall& call) {
   std::vector<const TraceCall*> sources = {&call};
   for (size_t next = 0; next < std::min<size_t>(sources.size(), kLongestChain); ++next) {
     if (is_product(*sources[next])) {
       const std::optional<Linear> linear = linear_of(uses, *sources[next]);
-      if (!linear || (is_softmax(call) && linear->left.size(-1).evaluate(uses.trace().hints) <= kWidestHead))
-        return true;
+      if (!linear || (is_softmax(call) && linear->left.size(-1).evaluate(uses.trace().hints) <= kWidestLinearHead))
+        return sources[next];
       continue;
     }
     for (const Tensor x : operands_of(uses, *sources[next])) {
@@ -246,7 +263,14 @@ bool may_weigh_scores(const Uses& uses, const TraceCall& call) {
       if (source && std::ranges::count(sources, source) == 0) sources.push_back(source);
     }
   }
-  return false;
+  return nullptr;
+}
+
+}  // namespace
+
+bool may_weigh_scores(const Uses& uses, const TraceCall& call) {
+  const bool weighs = is_softmax(call) || call.call.op == "aten::exp" || call.call.op == "aten::exp2";
+  return weighs && uses.result(call) && uses.result(call)->rank() > 1 && product_before(uses, call) != nullptr;
 }
 
 std::optional<ScoreRegion> find_score_region(const Uses& uses, const TraceCall& weighing, Sizes sizes,
@@ -254,8 +278,12 @@ std::optional<ScoreRegion> find_score_region(const Uses& uses, const TraceCall& 
   const Tensor scores = *uses.result(weighing);
   Axes axes = all_axes(scores.rank());
   std::ranges::stable_sort(axes, std::greater(), [&](int axis) { return scores.size(axis).evaluate(sizes); });
-  for (const int axis : axes | std::views::take(2)) {
-    Growth growth(uses, scores, axis, sizes);
+  std::vector<std::pair<int, Index>> guesses = {{axes[0], scores.size(axes[0])}, {axes[1], scores.size(axes[1])}};
+  // The softmax may have the heads on the queries' axis.
+  if (const TraceCall* product = product_before(uses, weighing))
+    guesses.emplace_back(scores.rank() - 2, uses.result(*product)->size(-2));
+  for (const auto& [axis, queries] : guesses) {
+    Growth growth(uses, scores, axis, {queries, sizes});
     if (!growth.join(weighing, operands_of(uses, weighing).size(), {axis}) || !growth.grow()) continue;
     ScoreRegion region = growth.empty_region();
     take_needed_calls(region, uses, growth);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <set>
 
 #include "runtime/program/operators.h"
@@ -22,9 +23,22 @@ std::string_view short_name(const TraceCall& call) {
 }
 
 bool goes_by_element(const TraceCall& call) {
-  static const Names untagged = {"_to_copy",          "copy",           "floor_divide",       "floor_divide.Scalar",
-                                 "rsub.Tensor",       "elu_backward",   "leaky_relu",         "leaky_relu_backward",
-                                 "hardtanh_backward", "native_dropout", "masked_fill.Tensor", "softplus_backward"};
+  static const Names untagged = {"_to_copy",
+                                 "copy",
+                                 "floor_divide",
+                                 "floor_divide.Scalar",
+                                 "rsub.Tensor",
+                                 "elu_backward",
+                                 "leaky_relu",
+                                 "leaky_relu_backward",
+                                 "hardtanh_backward",
+                                 "native_dropout",
+                                 "masked_fill.Tensor",
+                                 "softplus_backward",
+                                 "tril",
+                                 "triu",
+                                 "fill.Scalar",
+                                 "fill.Tensor"};
   const auto op = find_operator(call.call.op);
   return untagged.contains(short_name(call)) || call.call.op == "prims::convert_element_type" ||
          (op && op->hasTag(at::Tag::pointwise) && !op->hasTag(at::Tag::nondeterministic_seeded));
@@ -54,22 +68,35 @@ class Labeller {
   }
 
   std::optional<Signature> signature() const {
-    static const NamesWithAxes along = {{"_softmax", 1},     {"_safe_softmax", 1}, {"_softmax_backward_data", 2},
-                                        {"_log_softmax", 1}, {"cumsum", 1},        {"_log_softmax_backward_data", 2},
-                                        {"cumprod", 1},      {"sort", 1},          {"sort.stable", 2},
-                                        {"topk", 2},         {"cat", 1},           {"flip", 1},
-                                        {"gather", 1},       {"scatter.src", 1},   {"scatter.value", 1},
-                                        {"scatter_add", 1},  {"slice_scatter", 2}, {"slice_backward", 2}};
+    static const NamesWithAxes along = {{"_softmax", 1},
+                                        {"_safe_softmax", 1},
+                                        {"_softmax_backward_data", 2},
+                                        {"_log_softmax", 1},
+                                        {"_log_softmax_backward_data", 2},
+                                        {"cumsum", 1},
+                                        {"cumprod", 1},
+                                        {"sort", 1},
+                                        {"sort.stable", 2},
+                                        {"topk", 2},
+                                        {"cat", 1},
+                                        {"flip", 1},
+                                        {"gather", 1},
+                                        {"slice_scatter", 2},
+                                        {"slice_backward", 2}};
     static const NamesWithAxes reductions = {
         {"sum.dim_IntList", 1},   {"mean.dim", 1}, {"amax", 1},           {"amin", 1},
         {"max.dim", 1},           {"min.dim", 1},  {"argmax", 1},         {"logsumexp", 1},
         {"any.dim", 1},           {"all.dim", 1},  {"var.correction", 1}, {"std.correction", 1},
         {"linalg_vector_norm", 2}};
     const std::string_view name = short_name(call_);
-    if (operands_.empty()) return std::nullopt;
+    if (operands_.empty() || (name == "native_dropout" && !constant_of(argument(1)))) return std::nullopt;
     if (is_product(call_)) return of_product();
     if (name == "constant_pad_nd") return of_padding();
+    if (name == "index_put" && operands_.size() == 3 && operands_[1].dtype() == DType::Bool) return of_filling();
     if (name == "embedding_dense_backward" || name == "index_put") return of_table_gradient(name == "index_put");
+    if (name == "scatter.src" || name == "scatter.value" || name == "scatter_add")
+      return of_scatter(name == "scatter_add");
+    if (name == "select_scatter" || name == "select_backward") return of_placing();
     if (name == "sum") return of_reduction(all_axes(operands_[0].rank()), true);
     if (const auto found = along.find(name); found != along.end()) {
       const std::optional<Axes> axes = axes_named(argument(found->second), result_.rank());
@@ -113,6 +140,40 @@ class Labeller {
       ++side;
     }
     return broadcasting(labels);
+  }
+
+  // An assignment of one number through a mask.
+  std::optional<Signature> of_filling() const {
+    const Argument::List& given = *argument(1).get<Argument::List>();
+    Signature signature = broadcasting(all_axes(result_.rank()));
+    std::iota(signature.operands[1].begin(), signature.operands[1].end(),
+              std::ranges::find_if_not(given, &Argument::is_none) - given.begin());
+    return operands_[2].rank() == 0 ? std::optional(signature) : std::nullopt;
+  }
+
+  // Its index does not broadcast, but may cover a part of each axis.
+  std::optional<Signature> of_scatter(bool adds) const {
+    const std::optional<Axes> along = axes_named(argument(1), result_.rank());
+    if (!along || operands_.at(1).rank() != result_.rank()) return std::nullopt;
+    Labels labels = all_axes(result_.rank());
+    for (int axis = 0; axis < result_.rank(); ++axis) {
+      if (operands_[1].size(axis) != result_.size(axis)) labels[axis] = kWhole;
+    }
+    Signature signature = broadcasting(without(labels, *along));
+    const int axis = along->front();
+    if (adds && is_float(result_.dtype()) && operands_.at(2).sizes() == operands_[1].sizes())
+      signature.operands[1][axis] = signature.operands[2][axis] = axis;
+    return signature;
+  }
+
+  // The last operand is put at one position of an axis that it lacks.
+  std::optional<Signature> of_placing() const {
+    const std::optional<Axes> along = axes_named(argument(2), result_.rank());
+    if (!along) return std::nullopt;
+    Signature signature = broadcasting(without(all_axes(result_.rank()), *along));
+    signature.operands.back() = signature.results;
+    std::erase(signature.operands.back(), kWhole);
+    return signature;
   }
 
   std::optional<Signature> of_reduction(const Axes& axes, bool is_sum) const {

@@ -17,7 +17,8 @@ struct Signature {
   Labels results;                // They all have one shape.
 };
 
-// Empty for a view, and for any call that is not known to work in that way.
+// Empty for a view, and for any call that is not known to work in that way. Dropout and triangles count as going by
+// element, which they do once their masks are made apart.
 std::optional<Signature> signature_of(const Uses& uses, const TraceCall& call);
 
 bool is_product(const TraceCall& call);

@@ -17,7 +17,7 @@ constexpr int64_t kBytesOnGpu = 64 << 20;
 constexpr int64_t kBytesOnCpu = 4 << 20;
 // Each strip reads all the keys and values, and adds to their gradients. A GPU needs more work to hide that.
 constexpr int64_t kFewestQueries = 128;
-constexpr int64_t kQueriesForWidthOnGpu = 4;
+constexpr int64_t kQueriesForWidth = 4;
 constexpr int64_t kQueriesOfWideHeads = 512;
 
 std::optional<int64_t> chosen_bytes() {
@@ -34,11 +34,12 @@ int64_t most_bytes_in_one_strip(bool on_gpu) {
   return chosen_bytes().value_or(2 * (on_gpu ? kBytesOnGpu : kBytesOnCpu));
 }
 
-int64_t count_of_strips(int64_t queries, int64_t width, int64_t bytes, bool on_gpu) {
+int64_t count_of_strips(int64_t queries, int64_t width, int64_t bytes, bool on_gpu, bool accumulates) {
   const int64_t most = most_bytes_in_one_strip(on_gpu);
   if (bytes <= most) return 1;
   if (chosen_bytes()) return std::min({(bytes - 1) / most + 1, queries, kMostStrips});
-  const int64_t fewest = std::clamp(on_gpu ? kQueriesForWidthOnGpu * width : 0, kFewestQueries, kQueriesOfWideHeads);
+  const int64_t on_a_gpu = std::clamp(kQueriesForWidth * width, kFewestQueries, kQueriesOfWideHeads);
+  const int64_t fewest = on_gpu ? on_a_gpu * (accumulates ? 2 : 1) : kFewestQueries;
   if (queries <= 2 * fewest) return 1;
   // A power of two divides most lengths, and then the strips share their kernels.
   return static_cast<int64_t>(std::bit_floor<uint64_t>(std::min({2 * bytes / most, queries / fewest, kMostStrips})));

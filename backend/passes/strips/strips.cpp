@@ -93,8 +93,10 @@ class StripEmitter {
       const Tensor x = r_.tensor(id);
       types.push_back(each.queries ? queries_.in_strip(x, x, *each.queries, length_).type : x.type());
     }
-    if (call.op == "aten::slice_backward") call.arguments[1] = list_of(types[0].sizes);
-    if (call.op == "aten::index_put" && !wholes_.empty())
+    if (call.op == "aten::slice_backward" || call.op == "aten::select_backward")
+      call.arguments[1] = list_of(types[0].sizes);
+    const bool adds_to_base = !each.queries && (call.op == "aten::index_put" || call.op == "aten::scatter_add");
+    if (adds_to_base && !wholes_.empty())
       call.arguments[0] = r_.emit("aten::zeros_like", {call.arguments[0]}, types[0]);
     for (size_t k = 0; const Tensor part : r_.emit_all(call.op, call.arguments, types))
       parts_[each.call->results[k++]] = part;

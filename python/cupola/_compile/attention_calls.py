@@ -70,7 +70,8 @@ def suits_our_operator(node: Node, settings: _C.Options, has_own_choice: bool) -
     has_choice = has_own_choice or not cuda.flash_sdp_enabled() or not cuda.mem_efficient_sdp_enabled()
     unfused = not has_choice and library_writes_it_out(node)
     # Lowering can take the library's forward pass as it is, unless torch is told or forced to write that out.
-    if not (result.requires_grad or unfused or dict(settings.items())["batch_invariant"]):
+    # A reentrant checkpoint runs it without gradients first, and needs the same dropout then.
+    if not (result.requires_grad or dropout or unfused or dict(settings.items())["batch_invariant"]):
         return False
     return is_ours(settings, result, key, masks=mask is not None, unfused=unfused)
 

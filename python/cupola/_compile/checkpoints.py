@@ -26,6 +26,10 @@ RANDOM_ONLY_WITH = "dropout_p", "train", "training"
 STEP = 0x9E3779B97F4A7C15 - 2**64
 MIXING = (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64)
 LARGEST_DRAW = 2**44
+SOFTMAXES = aten._softmax.default, aten._safe_softmax.default
+WEIGHINGS = *SOFTMAXES, aten.exp.default, aten.exp2.default
+COPIES = aten._to_copy.default, aten._unsafe_view.default, aten.native_dropout.default
+MOST_STEPS_AFTER_WEIGHING = 16
 HIDDEN = "cupola_hidden_operator"
 
 
@@ -48,6 +52,26 @@ def replay_random_calls(joint: Graph) -> None:
         elif not draws.rewrite(node):
             for saved in (node, *(user for user in node.users if user.target is operator.getitem)):
                 saved.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def seed_dropout_of_weights(graph: Graph) -> None:
+    """For attention that is still written out, whose backward pass may draw again in order to save no mask.
+
+    A reentrant checkpoint runs a graph without gradients and then one with them, and both must draw alike. So this is
+    done in either, at any size. It also keeps the passes from fusing what only the first would.
+    """
+    draws = Draws()
+    for node in graph.find_nodes(op="call_function", target=aten.native_dropout.default):
+        if is_random(node) and _follows_weighing(node, MOST_STEPS_AFTER_WEIGHING):
+            draws.rewrite(node)
+
+
+def _follows_weighing(node: Node, steps: int) -> bool:
+    if node.target in WEIGHINGS:
+        return example(node).dim() > 1
+    op = node.target
+    passes_on = isinstance(op, OpOverload) and (op.is_view or torch.Tag.pointwise in op.tags or op in COPIES)
+    return passes_on and steps > 0 and any(_follows_weighing(x, steps - 1) for x in node.all_input_nodes[:1])
 
 
 def reveal_operators(graph: Graph) -> None:
@@ -116,7 +140,7 @@ def _number(value: Any, place: Node, query: OpOverload, *args: Any) -> Any:
     if not isinstance(value, torch.SymInt):
         return value
     node = call_before(place, query, *args)
-    del node.meta["recompute"]
+    node.meta.pop("recompute", None)
     return node
 
 

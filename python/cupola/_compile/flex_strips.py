@@ -55,7 +55,7 @@ def _forward(rows: slice, query: Tensor, key: Tensor, value: Tensor, score: Any,
 def _strips_of(query: Tensor, key: Tensor) -> Iterator[slice]:
     size = math.prod(query.shape[:3]) * key.shape[2] * max(query.element_size(), 4)
     queries = query.shape[2]
-    count = _C.count_of_strips(queries, query.shape[3], size, query.is_cuda)
+    count = _C.count_of_strips(queries, query.shape[3], size, query.is_cuda, False)
     return (slice(queries * strip // count, queries * (strip + 1) // count) for strip in range(count))
 
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from cupola import _C
 from cupola._compile.bias_gradients import sum_inside_attention
-from cupola._compile.checkpoints import replay_random_calls, reveal_operators
+from cupola._compile.checkpoints import replay_random_calls, reveal_operators, seed_dropout_of_weights
 from cupola._compile.cudnn_attention import settle_gradient_layouts
 from cupola._compile.functionalized import wrappers_in
 from cupola._compile.heads import keep_no_large_logits
@@ -37,6 +37,7 @@ def partition(
     if saved:
         kwargs[WEIGHTS] = saved.free_weights
     remove_aliases(joint.graph)
+    seed_dropout_of_weights(joint.graph)
     drop_copies_of_outputs(joint.graph)
     permute_instead_of_transposing(joint.graph)
     sum_inside_attention(joint.graph)

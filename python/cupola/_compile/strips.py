@@ -13,15 +13,17 @@ from typing import Any
 import sympy
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from cupola import _C
+from cupola._compile.checkpoints import SOFTMAXES, WEIGHINGS, is_random
 from cupola._compile.fx_edits import example, hint_of
 from cupola._compile.recomputation import MATMULS, recompute, recompute_mask
 from cupola._compile.saved_tensors import SavedTensors
 from cupola._torch_compat.aot_autograd import is_forward
 
 aten = torch.ops.aten
-WEIGHINGS = aten._softmax.default, aten._safe_softmax.default, aten.exp.default, aten.exp2.default
+MOST_PARTS = 8  # Several products may each make a part of the keys.
 LONG = 1 << 14
 MOST_PRODUCTS = 8  # Scores that pass from layer to layer would be computed again for each later one.
 
@@ -48,13 +50,27 @@ class Weights:
     def is_wide(self, node: Node) -> bool:
         return 2 * self.count(node) > self.count(self.node)
 
-    def width_of(self, product: Node) -> int:
+    def may_be_part(self, node: Node) -> bool:
+        return MOST_PARTS * self.count(node) >= self.count(self.node)
+
+    def depth_of(self, product: Node) -> int:
         return self._value(example(product.args[-1]).shape[-2])
+
+    def are_made_by(self, node: Node) -> bool:
+        if node.target not in MATMULS or self.count(node) <= 2 * max(map(self.count, node.all_input_nodes[-2:])):
+            return False
+        right = example(node.args[-1])
+        is_linear = right.dim() == 2 or hint_of(right.shape[0]) == 1 or statically_known_true(right.stride(0) == 0)
+        return not is_linear or (self.node.target in SOFTMAXES and self.depth_of(node) <= _C.WIDEST_LINEAR_HEAD)
+
+    def are_mixed_by(self, product: Node) -> bool:
+        """Among the heads. A product that is as deep as the keys are many is a layer of some other network."""
+        return self.is_wide(product) and 2 * self.depth_of(product) <= self._value(example(self.node).shape[-1])
 
     def are_large(self, width: int) -> bool:
         values = example(self.node)
         size = self.count(self.node) * values.element_size()
-        return _C.count_of_strips(self._value(values.shape[-2]), width, size, values.is_cuda) > 1
+        return _C.count_of_strips(self._value(values.shape[-2]), width, size, values.is_cuda, True) > 1
 
     def _value(self, size: int | torch.SymInt) -> int:
         if not isinstance(size, torch.SymInt):
@@ -71,10 +87,10 @@ def keep_no_scores(joint: Graph, saved: SavedTensors | None) -> None:
     weighings = [x for op in WEIGHINGS for x in joint.find_nodes(op="call_function", target=op) if is_forward(x)]
     for weights in (Weights(node) for node in weighings if example(node).dim() > 1):
         scores = _scores_around(weights) if weights.are_large(width=0) else None
-        if not scores or not weights.are_large(weights.width_of(scores.products[0])):
+        if not scores or not weights.are_large(weights.depth_of(scores.products[0])):
             continue
         recompute(joint, scores.work)
-        pairs = hint_of(math.prod(example(weights.node).shape[-2:])) // 2
+        pairs = hint_of(math.prod(example(scores.products[0]).shape[-2:])) // 2
         for mask in {x for node in scores.work - {*scores.products} for x in node.all_input_nodes} - scores.work:
             if isinstance(example(mask), torch.Tensor) and hint_of(example(mask).numel()) >= pairs:
                 recompute_mask(joint, mask, pairs, saved)
@@ -87,15 +103,19 @@ def _scores_around(weights: Weights) -> Scores | None:
     while pending:
         if (node := pending.pop()) in scores.work:
             continue
-        if node.target in MATMULS and not weights.is_wide(node):
+        if node.target in MATMULS and node not in scores.products and not weights.are_mixed_by(node):
+            if weights.is_wide(node):
+                return None
             is_used_up = True
             continue
-        if getattr(node.target, "namespace", None) != "aten" and node.target is not operator.getitem:
+        if (getattr(node.target, "namespace", None) != "aten" and node.target is not operator.getitem) or is_random(
+            node
+        ):
             return None
         # With a row's maximum too, since its gradient looks for scores that equal it.
         scores.work.add(node)
         users = (x for x in node.users if x.op == "output" or (is_forward(x) and weights.count(x)))
-        pending += (x for x in users if weights.is_wide(node) or x.target is operator.getitem)
+        pending += (x for x in users if weights.may_be_part(node) or x.target is operator.getitem)
     return scores if is_used_up and len(scores.products) <= MOST_PRODUCTS else None
 
 
@@ -103,9 +123,12 @@ def _products_before(weights: Weights) -> list[Node]:
     products: list[Node] = []
     pending, seen = [weights.node], set()
     while pending:
-        for node in filter(weights.is_wide, pending.pop().all_input_nodes):
-            if node not in seen:
-                seen.add(node)
-                makes_scores = node.target in MATMULS and not any(map(weights.is_wide, node.all_input_nodes[-2:]))
-                (products if makes_scores else pending).append(node)
+        for node in filter(weights.may_be_part, pending.pop().all_input_nodes):
+            if node in seen:
+                continue
+            seen.add(node)
+            if weights.are_made_by(node):
+                products.append(node)
+            elif node.target not in MATMULS or weights.are_mixed_by(node):
+                pending.append(node)
     return products

@@ -99,7 +99,7 @@ def is_positive(operand: Any) -> bool:
 
 def match(last: Node) -> Attention | None:
     mixing = _product_of(last)
-    if mixing is None or mixing.right_is_transposed or not example(last).requires_grad:
+    if mixing is None or mixing.right_is_transposed:
         return None
     nodes, dropouts, cuts = [last], [], 0
     node = _as_read(mixing.left, last)
@@ -109,6 +109,9 @@ def match(last: Node) -> Attention | None:
         cuts += _drops_last_key(node)
         nodes.append(node)
         node = _as_read(node.args[0], node)
+    # The passes fuse what needs no gradient. But a reentrant checkpoint needs the same dropout with and without one.
+    if not (example(last).requires_grad or any(dropouts)):
+        return None
     if kind_of(node) != "softmax" or not node.args or not _is_last_axis(argument(node, 1, "dim"), node):
         return None
     maxima: list[Node] = []
@@ -132,6 +135,7 @@ def match(last: Node) -> Attention | None:
 def _as_read(operand: Any, reader: Node) -> Any:
     """A statement that updates a tensor leaves its later readers with the node from before."""
     users = [x for x in getattr(operand, "users", ()) if x < reader and x.args[:1] == (operand,) and may_write(x)]
+    users = [x for x in users if memory_of(example(x)) == memory_of(example(operand))]
     return _as_read(max(users), reader) if users else operand
 
 
@@ -199,10 +203,15 @@ def _path_to_scores(node: Any, depth: int = MOST_STEPS) -> tuple[Product, list[S
         beta, alpha = (node.kwargs.get(name, 1) for name in ("beta", "alpha"))
         steps = [Step("mul", node, alpha), *([Step("add", node, node.args[0], beta)] if beta != 0 else [])]
         product = Product(argument(node, 1, "batch1"), argument(node, 2, "batch2"), right_is_transposed=False)
-        return (product, steps, [node]) if isinstance(beta, int | float) and _fits(steps[0], []) else None
+        are_tensors = all(isinstance(example(x), torch.Tensor) for x in (node.args[0], product.left, product.right))
+        # Eager gives even an addend that it ignores a gradient.
+        is_plain = (
+            are_tensors and isinstance(beta, int | float) and (beta != 0 or not example(node.args[0]).requires_grad)
+        )
+        return (product, steps, [node]) if is_plain and _fits(steps[0], []) else None
     for scores, step in _readings_of(node) if kind and depth > 0 else ():
         found = _path_to_scores(_as_read(scores, node), depth - 1)
-        if found and (step is None or _fits(step, [x.kind for x in found[1]])):
+        if found and (step is None or _fits(step, found[1])):
             return found[0], [*found[1], step] if step else found[1], [node, *found[2]]
     return None
 
@@ -219,7 +228,7 @@ def _readings_of(node: Node) -> list[tuple[Any, Step | None]]:
             return [(scores, Step("tanh", node))]
         case "div", (scores, other):
             return [(scores, Step("div", node, other))]
-        case "sub", (scores, other):
+        case "sub", (scores, other) if getattr(example(other), "dtype", None) != torch.bool:
             return [(scores, Step("add", node, other, -1))]
         case "mul" | "add", (first, second):
             return [(first, Step(str(kind), node, second)), (second, Step(str(kind), node, first))]
@@ -236,18 +245,22 @@ def _readings_of(node: Node) -> list[tuple[Any, Step | None]]:
     return []
 
 
-def _fits(step: Step, earlier: list[str]) -> bool:
+def _fits(step: Step, earlier: list[Step]) -> bool:
     """Whether the step can become part of the scale, the cap or the mask."""
     operand, dtype = example(step.operand), example(step.node).dtype
+    kinds = {x.kind for x in earlier}
     if step.kind == "tanh":
-        return not {"tanh", *MASKING} & {*earlier}
+        return not {"tanh", *MASKING} & kinds
     if step.kind == "fill" and not isinstance(operand, torch.Tensor):
         # Eager raises for a fill that the dtype cannot hold, so that call must stay.
         is_known = isinstance(operand, int | float) and dtype.is_floating_point
         return is_known and (operand == -math.inf or abs(operand) <= torch.finfo(dtype).max)
     if step.kind in MASKING:
         return isinstance(operand, torch.Tensor)
-    if "tanh" in earlier:
+    # In a wider dtype, a large mask would no longer swallow the scores.
+    if any(x.kind == "add" and example(x.node).dtype != dtype for x in earlier):
+        return False
+    if "tanh" in kinds:
         return is_positive(step.operand)
     if isinstance(operand, torch.Tensor):
         return not (step.varies_by_key and (operand.requires_grad or step.kind == "div"))
@@ -275,6 +288,7 @@ def _has_plain_shapes(attention: Attention) -> bool:
     result, *inside = map(example, attention.nodes)
     scores, split = inside[-1], attention.split
     query, key, value = (example(x) for x in (attention.scores.left, attention.scores.right, attention.value))
+    summed = -1 if attention.scores.right_is_transposed else -2
     others = [example(x) for step in attention.steps for x in (step.operand, step.condition)]
 
     def holds_scores(x: torch.Tensor) -> bool:
@@ -295,6 +309,7 @@ def _has_plain_shapes(attention: Attention) -> bool:
         and has_shape(inside[0].shape, (*result.shape[:-1], scores.shape[-1]))
         and has_shape(query.shape[:-2], scores.shape[:-2])
         and (key.dim(), value.dim()) == (scores.dim(), result.dim())
+        and has_shape([value.shape[-2], key.shape[summed]], [scores.shape[-1], query.shape[-1]])
         and (
             has_shape(key.shape[:-2], value.shape[:-2])
             or all(has_shape(x.shape[:-2], y.shape[:-2]) for x, y in ((key, scores), (value, result)))

@@ -207,7 +207,8 @@ class ScoringBuilder:
         by = self._tensor(step.operand, step.node)
         by = by.to(self.wide) if isinstance(example(step.operand), torch.Tensor) else by
         if self.mask is not None:
-            self.mask = apply(self.mask.to(self.wide), by).to(example(step.node).dtype)
+            # The product saves it for the factor's gradient, where eager saves the scores.
+            self.mask = apply(self.mask.to(self.wide, copy=True), by).to(example(step.node).dtype)
         if step.varies_by_key:
             self.gains = by.clone() if self.gains is None else self.gains * by
         elif not is_positive(step.operand):

@@ -63,7 +63,8 @@ def disentangled(q, k, v, table):
     by_position = (q @ table[:, None, :8].expand(-1, WIDTH, -1)).gather(
         3, (buckets(q, k) // 2).expand(*q.shape[:3], -1)
     )
-    return (q @ k.mT + by_position).softmax(-1) @ v
+    by_key = k.gather(3, (buckets(k, q) % WIDTH).expand(*k.shape[:3], -1)).mT
+    return (q @ k.mT + by_position + by_key).softmax(-1) @ v
 
 
 def talking_heads(q, k, v, table):
@@ -74,6 +75,23 @@ def talking_heads(q, k, v, table):
 def differential(q, k, v, table):
     first, second = ((a @ b.mT).softmax(-1) for a, b in zip(q.chunk(2, -1), k.chunk(2, -1), strict=True))
     return (first - table[0, 0] * second) @ v
+
+
+def by_head(q, k, v, table):
+    weights = (q @ k.mT).softmax(-1).unflatten(1, (2, 2))
+    return (weights[:, :, 0] - table[0, 0] * weights[:, :, 1]) @ v[:, :2]
+
+
+def with_memory(q, k, v, table):
+    scores = torch.cat([q[:, :2] @ k[:, :2].mT, q[:, :2] @ k[:, 2:].mT], -1) * table[0, 0]
+    scores[..., 0] = 0
+    return scores.softmax(-1) @ torch.cat(v.chunk(2, 1), 2)
+
+
+def assigned(q, k, v, table):
+    scores = q @ k.mT * table[0, 0]
+    scores[:, :, distances(q, k) < -9] = -9
+    return scores.flatten(0, 2).softmax(-1).view_as(scores).tril(5) @ v
 
 
 def grouped(q, k, v, table):
@@ -104,7 +122,7 @@ def checkpointed(*arguments):
 
 
 FORMS = [causal, by_hand, sinks, embedded, indexed, disentangled, talking_heads, differential, grouped, transposed]
-FORMS += [best_keys, unfused_library, two_layers, checkpointed]
+FORMS += [assigned, by_head, with_memory, best_keys, unfused_library, two_layers, checkpointed]
 
 
 def largest_write(program, arguments, **settings):
@@ -216,9 +234,41 @@ def with_statistics(q, k, v, table):
     return weights @ v, weights.mean(1), weights.sum(2), weights[:, :, 0], weights.square().sum()
 
 
-@pytest.mark.parametrize("form", [returned, symmetric, normalised_twice, with_statistics])
+def scatters_into_one_row(q, k, v, table):
+    return (q @ k.mT * table[0, 0]).scatter(-1, torch.ones(BATCH, HEADS, 1, 1).long(), -9).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("form", [scatters_into_one_row, returned, symmetric, normalised_twice, with_statistics])
 def test_scores_that_are_read_across_queries(form):
     check(form, operands())
+
+
+def sinkhorn(q, k, v, table):
+    kernel = (q @ k.mT * table[0, 0] / 9).exp()
+    for _ in range(4):
+        v = kernel.mT @ (kernel @ v / LENGTH)
+    return v
+
+
+def network(q, k, v, table):
+    x, weight = q.reshape(-1, WIDTH) @ k[0, 0].mT, k[0, 0] @ v[0, 0].mT * table[0, 0]
+    for _ in range(3):
+        x = x + (x @ weight).tanh()
+    return x.softmax(-1) @ v[0, 1]
+
+
+def exponential_layer(q, k, v, table):
+    return (q.reshape(-1, WIDTH) @ k[0, 0].mT * table[0, 0]).exp() @ v[0, 0]
+
+
+@pytest.mark.parametrize(("form", "trains"), [(sinkhorn, False), (network, True), (exponential_layer, True)])
+def test_what_is_no_attention_makes_no_product_again(form, trains, monkeypatch):
+    def products_with(size):
+        monkeypatch.setenv("CUPOLA_STRIP_SIZE", size)
+        with torch.set_grad_enabled(trains):
+            return sum(step.flops or 0 for step in cupola.explain(form, operands(), backward=trains).steps)
+
+    assert products_with("1") == products_with("1G") > 0
 
 
 def test_an_operand_that_is_updated_between_the_products():

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import cupola
 from conftest import needs_gpu
@@ -143,6 +144,75 @@ def test_with_dynamic_sizes(form):
     with placed("cpu"):
         for sizes in SIZES, Sizes(2, 2, 1, 33, 40, 16, torch.float32):
             assert_as_eager(form, (*sizes.operands("cpu"), torch.randn(2)), dynamic=True)
+
+
+def updates_a_scaled_mask(q, k, v, p):
+    bias = slopes(q, k)
+    result = ((q @ k.mT + bias) * p[0]).softmax(-1) @ v
+    bias.zero_()
+    return result
+
+
+def widens_before_its_scale(q, k, v, p):
+    scores = (q @ k.mT).bfloat16() + added(q, seen(q, k), -1e4).bfloat16()
+    return ((scores.float() / 4).softmax(-1) @ v)[:, :, :3] * p[0]
+
+
+def ignores_its_dropout(q, k, v, p):
+    weights = (q @ k.mT + slopes(q, k)).softmax(-1)
+    F.dropout(weights, 0.5, True)
+    return weights @ v * p[0]
+
+
+def ignores_a_learned_addend(q, k, v, p):
+    return torch.baddbmm(p[0], q[0], k[0].mT, beta=0).softmax(-1) @ v[0]
+
+
+def has_one_value(q, k, v, p):
+    return torch.einsum("bhqk,bhkd->bhqd", (q @ k.mT + slopes(q, k)).softmax(-1), v[:, :, :1]) * p[0]
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize(
+    "form",
+    [updates_a_scaled_mask, widens_before_its_scale, ignores_its_dropout, ignores_a_learned_addend, has_one_value],
+)
+def test_near_misses_keep_eagers_results(form, trains):
+    operands = *Sizes(2, 2, 1, 9, 11, 4, torch.float32).operands("cpu"), torch.tensor([0.7, -1.2])
+    check(form, tuple(x.requires_grad_(trains) for x in operands), rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_subtracting_bools_still_raises(trains):
+    def program(q, k, v):
+        return (q @ k.mT - seen(q, k)).softmax(-1) @ v
+
+    with pytest.raises(RuntimeError, match="bool tensor"):
+        compiled(program)(*(x.requires_grad_(trains) for x in SIZES.operands("cpu")))
+
+
+def dropped(weights, v):
+    return F.dropout(weights, 0.3) @ v
+
+
+DROPPING = {
+    "fused": lambda q, k, v: dropped((q @ k.mT + slopes(q, k)).softmax(-1), v),
+    "fused_only_by_the_passes": lambda q, k, v: dropped(torch.add(q @ k.mT, slopes(q, k), alpha=1).softmax(-1), v),
+    "in_strips": lambda q, k, v: dropped((q @ k.mT).clamp(-3, 3).softmax(-1), v),
+    "masked": lambda q, k, v: F.scaled_dot_product_attention(q, k, v, distances(q, k)[None, None] < 9, 0.3),
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("name", DROPPING)
+def test_a_reentrant_checkpoint_drops_the_same_weights_twice(name, device, monkeypatch):
+    monkeypatch.setenv("CUPOLA_STRIP_SIZE", "64K")
+    q, k, v = (x.requires_grad_() for x in SIZES.operands(device))
+    result = checkpoint(compiled(DROPPING[name]), q, k, v, use_reentrant=True)
+    gradient = torch.randn_like(result)
+    result.backward(gradient)
+    # The result is linear in the values.
+    torch.testing.assert_close((v * v.grad).sum(), (result * gradient).sum(), rtol=1e-4, atol=1e-3)
 
 
 def test_decoding_beside_sinks_copies_no_keys():
