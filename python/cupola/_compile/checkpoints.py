@@ -68,7 +68,7 @@ def seed_dropout_of_weights(graph: Graph) -> None:
 
 def _follows_weighing(node: Node, steps: int) -> bool:
     if node.target in WEIGHINGS:
-        return example(node).dim() > 1
+        return len(example(node).shape) > 1
     op = node.target
     passes_on = isinstance(op, OpOverload) and (op.is_view or torch.Tag.pointwise in op.tags or op in COPIES)
     return passes_on and steps > 0 and any(_follows_weighing(x, steps - 1) for x in node.all_input_nodes[:1])

@@ -78,7 +78,7 @@ class Attention:
     @property
     def split(self) -> Sequence[Any]:
         """The batch and the heads, or the one axis that stands for both."""
-        shapes = [example(x).shape[:-2] for x in (self.nodes[-1], self.nodes[0])]
+        shapes: list[Sequence[Any]] = [example(x).shape[:-2] for x in (self.nodes[-1], self.nodes[0])]
         by_masks = (example(step.node).shape[:-2] for step in self.steps if step.kind in MASKING)
         shapes += (shape for shape in by_masks if shape and isinstance(shape[-1], int))
         return next((shape for shape in shapes if len(shape) == 2), shapes[0])
@@ -191,8 +191,8 @@ def _maximum_taken_by(node: Any) -> list[Node]:
 
 
 def _takes_values(node: Any) -> bool:
-    is_part = isinstance(node, Node) and node.target in (operator.getitem, getattr) and node.args[1] in (0, "values")
-    return is_part and step_of(node.args[0]) == "max"
+    is_part = getattr(node, "target", None) in (operator.getitem, getattr)
+    return is_part and node.args[1] in (0, "values") and step_of(node.args[0]) == "max"
 
 
 def _path_to_scores(node: Any, depth: int = MOST_STEPS) -> tuple[Product, list[Step], list[Node]] | None:
