@@ -12,12 +12,10 @@ from cupola import _C
 from cupola._compile.arguments import addressed_arguments, screened, updates_of
 from cupola._compile.attention_calls import adjust_attention_calls
 from cupola._compile.autograd_cache import caching
-from cupola._compile.checkpoints import seed_dropout_of_weights
 from cupola._compile.decompositions import decomposition_table
-from cupola._compile.dynamo_graph import graphs_in
 from cupola._compile.hidden_effects import expose_hidden_effects
 from cupola._compile.layouts import eager_layouts
-from cupola._compile.partition import partition
+from cupola._compile.partition import partition, prepare_forward
 from cupola._compile.quant import unpack_options
 from cupola._compile.reproducer import reproducible
 from cupola._compile.tangent_layouts import tangent_layouts
@@ -64,14 +62,13 @@ def compile_graph(
     graph: GraphModule, example_inputs: Sequence[Any], settings: _C.Options, **aot_options: Any
 ) -> Callable[..., Any]:
     freezes = dict(settings.items())["freezing"] and not torch.is_grad_enabled()
-    was_traced, replays, is_inference = False, wants_cuda_graphs(settings), not trains(example_inputs)
+    was_traced, replays = False, wants_cuda_graphs(settings)
 
     def compile_forward(module: GraphModule, _inputs: Sequence[Any]) -> CompiledGraph:
         nonlocal was_traced
         was_traced = True
         keep_version_counters()
-        if is_inference:
-            prepare_inference(module)
+        prepare_forward(module)
         updates = updates_of(module.graph, example_inputs, addressed_arguments(graph))
         compiled = translate(module, settings)
         compiled.updates = updates
@@ -117,11 +114,12 @@ def run_aot_autograd(
     adjust_attention_calls(graph, settings)
     if dict(settings.items())["fuse_attention"] is not False:
         fuse_attention(graph, settings)
+    training = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in example_inputs)
     compiler = aot_autograd(
         fw_compiler=forward,
         bw_compiler=backward,
         partition_fn=functools.partial(partition, options=settings),
-        decompositions=decomposition_table(trains(example_inputs)),
+        decompositions=decomposition_table(training),
         keep_inference_input_mutations=True,
         **aot_options,
     )
@@ -132,16 +130,6 @@ def run_aot_autograd(
         tangents,
     ):
         return compiler(graph, example_inputs)
-
-
-def trains(example_inputs: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in example_inputs)
-
-
-def prepare_inference(module: GraphModule) -> None:
-    """As the partitioner does a joint graph."""
-    for part in graphs_in(module):
-        seed_dropout_of_weights(part.graph)
 
 
 def first_saved_result(forward: GraphModule) -> int | None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cupola import _C
-from cupola._compile.flex import MASK
+from cupola._compile.flex import FIRST_CAPTURED, MASK
 
 # Where the query's position stands among the arguments of a score function or its joint graph, and of a mask function.
 QUERY_IN_SCORE, QUERY_IN_MASK = 3, 2
@@ -23,23 +23,23 @@ def flex_attention(query: Tensor, key: Tensor, *others: Any) -> tuple[Tensor, ..
 
 def flex_attention_backward(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> Any:
     (*by_query, score, joint, blocks), others = arguments[:7], arguments[7:]
+    *settings, captured_by_score, captured_by_mask = others
+    # The eager operator asks the tensors themselves whether they get a gradient.
+    wanted = joint.graph.output_node().args[0][FIRST_CAPTURED:]
+    learned = [
+        x.detach().requires_grad_(gradient is not None) if isinstance(x, Tensor) else x
+        for x, gradient in zip(captured_by_score, wanted, strict=True)
+    ]
     of_query = torch.empty_like(query)
     totals: list[Any] = []
     for rows in _strips_of(query, key):
         output, log_sum_exp, *gradients = (None if x is None else x[:, :, rows] for x in by_query)
         if query.dtype == torch.float64:
             log_sum_exp = _forward(rows, query, key, value, score, blocks, *others)[1]
-        functions = [_shifted(function, QUERY_IN_SCORE, rows) for function in (score, joint)]
+        functions = *(_shifted(function, QUERY_IN_SCORE, rows) for function in (score, joint)), _blocks_of(blocks, rows)
+        operands = query[:, :, rows], key, value, output, log_sum_exp, *gradients
         of_query[:, :, rows], *shared, captured = torch.ops.higher_order.flex_attention_backward(
-            query[:, :, rows],
-            key,
-            value,
-            output,
-            log_sum_exp,
-            *gradients,
-            *functions,
-            _blocks_of(blocks, rows),
-            *others,
+            *operands, *functions, *settings, tuple(learned), captured_by_mask
         )
         parts = [*shared, *captured]
         totals = list(map(_added, totals or [None] * len(parts), parts))

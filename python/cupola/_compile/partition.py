@@ -71,6 +71,15 @@ def partition(
     return forward, backward
 
 
+def prepare_forward(module: GraphModule) -> None:
+    """Has a graph that was never partitioned draw as one that was. The bodies of branches and loops never are."""
+    inline_regions(module)
+    seed_dropout_of_weights(module.graph)
+    calls = module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph)
+    for region in {getattr(module, call.args[0].target) for call in calls}:
+        prepare_forward(region)
+
+
 def remove_aliases(graph: Graph) -> None:
     """Autograd detaches each result that it saves, and the partitioner recomputes nothing across a detach."""
     for op in (aten.detach.default, aten.alias.default):

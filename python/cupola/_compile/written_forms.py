@@ -169,7 +169,7 @@ def _drops_last_key(node: Any) -> bool:
 
 
 def _scores_and_sinks(node: Any) -> Any:
-    parts = node.args[0] if kind_of(node) == "cat" and node.args else ()
+    parts: Any = node.args[0] if kind_of(node) == "cat" and node.args else ()
     is_pair = len(parts) == 2 and _is_last_axis(argument(node, 1, "dim"), node)
     return parts if is_pair and has_shape(example(parts[1]).shape, (*example(node).shape[:-1], 1)) else None
 

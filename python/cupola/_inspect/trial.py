@@ -12,7 +12,8 @@ import torch
 from torch.fx import GraphModule
 
 from cupola._compile.arguments import updates_of
-from cupola._compile.backend import prepare_inference, run_aot_autograd, trains, without_donation
+from cupola._compile.backend import run_aot_autograd, without_donation
+from cupola._compile.partition import prepare_forward
 from cupola._compile.reproducer import reproducible
 from cupola._compile.trace import translate
 from cupola._compiled import CompiledGraph
@@ -69,12 +70,11 @@ class Trial:
 
     def _backend(self, graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         self._note_frame()
-        number, is_inference = len(self.forwards) + 1, not trains(example_inputs)
+        number = len(self.forwards) + 1
         forward, backward = (functools.partial(self._compile, into, number) for into in (self.forwards, self.backwards))
 
         def forward_with_updates(module: GraphModule, inputs: Sequence[Any]) -> Any:
-            if is_inference:
-                prepare_inference(module)
+            prepare_forward(module)
             updates = updates_of(module.graph, example_inputs, addressed=())
             compiled = forward(module, inputs)
             self.forwards[number].updates = updates

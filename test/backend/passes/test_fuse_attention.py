@@ -158,7 +158,12 @@ def test_dropout_is_fused_by_a_kernel_that_has_it():
         return torch.bmm(torch.native_dropout(torch.bmm(q, k.mT).softmax(-1), 0.25, True)[0], v)
 
     assert [step.name for step in steps_on_a_gpu(program, *[(4, 16, 8)] * 3, **FUSE)] == [FUSED]
-    assert "attention" in [step.kind for step in cupola.explain(program, tuple(torch.randn(3, 4, 16, 8))).steps]
+    assert "cupola::attention" in steps_on_a_gpu(program, *[(4, 16, 9)] * 3, dtype=torch.float32)[-2].operators
+
+    def in_python(q, k, v):
+        return F.dropout((q @ k.mT).softmax(-1), 0.25) @ v
+
+    assert "attention" in [step.kind for step in cupola.explain(in_python, tuple(torch.randn(3, 4, 16, 8))).steps]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

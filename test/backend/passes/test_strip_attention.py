@@ -287,8 +287,10 @@ def test_flex_attention(width, dtype, device, monkeypatch):
     blocks = create_block_mask(lambda b, h, i, j: (j <= i) & (i > 2), None, None, length, length, device)
 
     def program(q, k, v, table):
+        fixed, computed = table.detach(), table * 2
+
         def score(s, b, h, i, j):
-            return s + table[h, i % 7 * j % 16]
+            return s * fixed[h, 0] + computed[h, i % 7 * j % 16]
 
         result, more = flex_attention(q, k, v, score, blocks, enable_gqa=True, return_aux=AuxRequest(lse=True))
         # Torch traces the log-sum-exp as float32.

@@ -215,6 +215,34 @@ def test_a_reentrant_checkpoint_drops_the_same_weights_twice(name, device, monke
     torch.testing.assert_close((v * v.grad).sum(), (result * gradient).sum(), rtol=1e-4, atol=1e-3)
 
 
+def gives_no_gradient(q, k, v):
+    return DROPPING["in_strips"](q, k, v).detach()
+
+
+def in_a_branch(q, k, v):
+    return torch.cond(q.sum() < math.inf, lambda x: F.dropout(x.softmax(-1), 0.3), lambda x: -x, (q @ k.mT,)) @ v
+
+
+@torch.compiler.nested_compile_region
+def region(q, k, v):
+    return DROPPING["in_strips"](q, k, v)
+
+
+def in_regions(q, k, v):
+    return region(q, k, v) + region(-q, k, v)
+
+
+@pytest.mark.parametrize("form", [gives_no_gradient, in_a_branch, in_regions])
+def test_dropout_draws_alike_with_and_without_gradients(form):
+    operands = [x.contiguous().requires_grad_() for x in Sizes(2, 2, 1, 9, 11, 4, torch.float32).operands("cpu")]
+    ours, results = compiled(form), []
+    for trains in False, True:
+        torch.manual_seed(1)
+        with torch.set_grad_enabled(trains):
+            results.append(ours(*operands))
+    torch.testing.assert_close(*results)
+
+
 def test_decoding_beside_sinks_copies_no_keys():
     with placed(90):
         report = cupola.explain(sinks, (*Sizes(3, 2, 1, 1, 135, 16).operands("cpu"), torch.randn(2).bfloat16()))
