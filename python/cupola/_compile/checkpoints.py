@@ -60,10 +60,10 @@ def seed_dropout_of_weights(graph: Graph) -> None:
     A reentrant checkpoint runs a graph without gradients and then one with them, and both must draw alike. So this is
     done in either, at any size. It also keeps the passes from fusing what only the first would.
     """
-    draws = Draws()
     for node in graph.find_nodes(op="call_function", target=aten.native_dropout.default):
         if is_random(node) and _follows_weighing(node, MOST_STEPS_AFTER_WEIGHING):
-            draws.rewrite(node)
+            # Each has its own seed, since newer versions of torch may inline a nested region in only one graph.
+            Draws().rewrite(node)
 
 
 def _follows_weighing(node: Node, steps: int) -> bool:

@@ -26,7 +26,7 @@ INLINED = {
 # As backend/lowering/reduction.cpp does with those of a mask, if they take few elements.
 UNROLLED = aten.sum, aten.mean, aten.any, aten.all, aten.amax, aten.amin, aten.linalg_vector_norm
 MOST_UNROLLED = 8
-UPDATES = aten.slice_scatter.default, aten.select_scatter.default, aten.fill.Tensor, aten.copy.default
+UPDATES = aten.slice_scatter.default, aten.select_scatter.default, aten.fill.Tensor, aten.fill.Scalar, aten.copy.default
 MOST_INLINED = 400
 
 
