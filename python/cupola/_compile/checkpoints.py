@@ -54,15 +54,16 @@ def replay_random_calls(joint: Graph) -> None:
                 saved.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
-def seed_dropout_of_weights(graph: Graph) -> None:
-    """For attention that is still written out, whose backward pass may draw again in order to save no mask.
+def seed_dropouts(graph: Graph, *, has_regions: bool) -> None:
+    """A reentrant checkpoint runs a graph without gradients and then one with them, and both must draw alike. So in
+    either, these dropouts get seeds of their own.
 
-    A reentrant checkpoint runs a graph without gradients and then one with them, and both must draw alike. So this is
-    done in either, at any size. It also keeps the passes from fusing what only the first would.
+    One is that of attention which is still written out, whose backward pass may draw again in order to save no mask.
+    That also keeps the passes from fusing what only the first graph would. The others are all those of a function with
+    nested regions, which newer versions of torch may inline in only one of the graphs.
     """
     for node in graph.find_nodes(op="call_function", target=aten.native_dropout.default):
-        if is_random(node) and _follows_weighing(node, MOST_STEPS_AFTER_WEIGHING):
-            # Each has its own seed, since newer versions of torch may inline a nested region in only one graph.
+        if is_random(node) and (has_regions or _follows_weighing(node, MOST_STEPS_AFTER_WEIGHING)):
             Draws().rewrite(node)
 
 

@@ -38,6 +38,11 @@ def graphs_in(module: GraphModule) -> list[GraphModule]:
     return [part for part in module.modules() if isinstance(part, GraphModule)]
 
 
+def has_nested_regions(module: GraphModule) -> bool:
+    """Or had them: the body of one that Dynamo has inlined stays among the children."""
+    return any(name.rpartition(".")[2].startswith("subgraph_") for name, _ in module.named_modules())
+
+
 def differentiates_itself(module: GraphModule) -> bool:
     """Whether it may take forward or second derivatives, which no fused attention has."""
     names = {"grad", "backward", "_make_dual", "make_dual", "_enter_dual_level", "_grad_increment_nesting"}

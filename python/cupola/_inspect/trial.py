@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 
 from cupola._compile.arguments import updates_of
 from cupola._compile.backend import run_aot_autograd, without_donation
+from cupola._compile.dynamo_graph import has_nested_regions
 from cupola._compile.partition import prepare_forward
 from cupola._compile.reproducer import reproducible
 from cupola._compile.trace import translate
@@ -74,7 +75,7 @@ class Trial:
         forward, backward = (functools.partial(self._compile, into, number) for into in (self.forwards, self.backwards))
 
         def forward_with_updates(module: GraphModule, inputs: Sequence[Any]) -> Any:
-            prepare_forward(module)
+            prepare_forward(module, has_regions=has_nested_regions(graph))
             updates = updates_of(module.graph, example_inputs, addressed=())
             compiled = forward(module, inputs)
             self.forwards[number].updates = updates

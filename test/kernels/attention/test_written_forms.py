@@ -225,11 +225,11 @@ def in_a_branch(q, k, v):
 
 @torch.compiler.nested_compile_region
 def region(q, k, v):
-    return DROPPING["in_strips"](q, k, v)
+    return F.dropout(DROPPING["in_strips"](q, k, v), 0.2)
 
 
 def in_regions(q, k, v):
-    return region(q, k, v) + region(-q, k, v)
+    return F.dropout(region(q, k, v), 0.1) + region(-q, k, v)
 
 
 @pytest.mark.parametrize("form", [gives_no_gradient, in_a_branch, in_regions])
