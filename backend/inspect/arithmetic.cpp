@@ -15,6 +15,9 @@ constexpr std::array<std::string_view, 8> kMatmuls = {"aten::mm",          "aten
                                                       "aten::_grouped_mm", "aten::linear"};
 // Their first operand is the term that is added.
 constexpr std::array<std::string_view, 3> kBiasedMatmuls = {"aten::addmm", "aten::baddbmm", "aten::addmv"};
+// These write to that term.
+constexpr std::array<std::string_view, 4> kAccumulatingMatmuls = {"aten::addmm_", "aten::addmm.dtype_out",
+                                                                  "aten::baddbmm_", "aten::baddbmm.dtype_out"};
 
 class LibraryCall {
  public:
@@ -27,9 +30,10 @@ class LibraryCall {
 
   Arithmetic arithmetic() const {
     const std::string_view name = std::string_view(call_.op).substr(0, call_.op.find('.'));
+    if (std::ranges::count(kAccumulatingMatmuls, call_.op) > 0) return matmul(1, operands_[0]);
     if (results_.empty()) return {};
-    if (std::ranges::count(kMatmuls, name) > 0) return matmul(0);
-    if (std::ranges::count(kBiasedMatmuls, name) > 0) return matmul(1);
+    if (std::ranges::count(kMatmuls, name) > 0) return matmul(0, results_[0]);
+    if (std::ranges::count(kBiasedMatmuls, name) > 0) return matmul(1, results_[0]);
     if (name == "aten::convolution") return convolution(is_set(6) ? operands_[0] : results_[0], operands_[1], 1);
     if (name == "aten::convolution_backward") {
       const auto is_product = [&](NodeId id) { return graph_[id].type.rank() > 1; };
@@ -48,12 +52,12 @@ class LibraryCall {
     return flag != nullptr && *flag;
   }
 
-  Arithmetic matmul(size_t first) const {
+  Arithmetic matmul(size_t first, NodeId result) const {
     const NodeId left = operands_[first];
     // Where groups cut the depth, each has a result of its own and a part of the sum.
-    const bool cuts_depth = graph_[left].type.rank() == 2 && graph_[results_[0]].type.rank() == 3;
-    const int64_t groups = cuts_depth ? std::max<int64_t>(sizes(results_[0])[0], 1) : 1;
-    return {2 * elements(results_[0]) / groups * sizes(left).back(), graph_[left].type.dtype};
+    const bool cuts_depth = graph_[left].type.rank() == 2 && graph_[result].type.rank() == 3;
+    const int64_t groups = cuts_depth ? std::max<int64_t>(sizes(result)[0], 1) : 1;
+    return {2 * elements(result) / groups * sizes(left).back(), graph_[left].type.dtype};
   }
 
   // Each element of `image` meets one filter, which is a slice along the weight's first axis.

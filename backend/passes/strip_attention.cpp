@@ -140,7 +140,7 @@ class StripCutter {
       return true;
     }
     rewrite_at(make_room(trace_, *region), [&](Rewriter& r, const TraceCall&) {
-      emit_in_strips(r, region_at(r, weights).value(), bounds_of_strips(region->queries, count));
+      emit_in_strips(r, region_at(r, weights).value(), bounds_of_strips(region->queries, count), context_);
     });
     return true;
   }

@@ -22,7 +22,8 @@ View taken_apart(Tensor x, const QueryAxis& at, const Shape& sizes) {
 
 class StripEmitter {
  public:
-  StripEmitter(Rewriter& r, const ScoreRegion& region) : r_(r), region_(region), queries_(region.queries) {}
+  StripEmitter(Rewriter& r, const ScoreRegion& region, const PassContext& context)
+      : r_(r), region_(region), context_(context), queries_(region.queries) {}
 
   void emit(const Index& first, const Index& end) {
     first_ = first;
@@ -39,7 +40,7 @@ class StripEmitter {
     for (const StripCall& each : region_.calls) {
       r_.attribute_to(*each.call);
       for (const int id : each.call->results) {
-        if (region_.results.contains(id)) collect(r_.tensor(id), each.queries);
+        if (region_.results.contains(id) && !adds_itself(each)) collect(r_.tensor(id), each.queries);
       }
     }
   }
@@ -88,6 +89,7 @@ class StripEmitter {
       if (at) leaf = is_from_strip ? from_strip(x, *at) : from_outside(x, *at);
     };
     for (Argument& argument : call.arguments) for_each_leaf(argument, cut);
+    if (adds_itself(each)) return add_product(*r_.result(*each.call), call.arguments);
     std::vector<Type> types;
     for (const int id : each.call->results) {
       const Tensor x = r_.tensor(id);
@@ -96,28 +98,44 @@ class StripEmitter {
     if (call.op == "aten::slice_backward" || call.op == "aten::select_backward")
       call.arguments[1] = list_of(types[0].sizes);
     const bool adds_to_base = !each.queries && (call.op == "aten::index_put" || call.op == "aten::scatter_add");
-    if (adds_to_base && !wholes_.empty())
-      call.arguments[0] = r_.emit("aten::zeros_like", {call.arguments[0]}, types[0]);
+    if (adds_to_base && first_ != 0) call.arguments[0] = r_.emit("aten::zeros_like", {call.arguments[0]}, types[0]);
     for (size_t k = 0; const Tensor part : r_.emit_all(call.op, call.arguments, types))
       parts_[each.call->results[k++]] = part;
   }
 
+  Tensor whole_of(Tensor old, DType dtype) {
+    Type type = old.type();
+    type.dtype = dtype;
+    if (first_ == 0) wholes_[old.id] = r_.empty(type);
+    return wholes_.at(old.id);
+  }
+
+  // Whether it is a product over the queries that the library can add to the total, so that its part is never stored.
+  bool adds_itself(const StripCall& each) const {
+    if (each.queries || each.call->call.op != "aten::bmm" || context_.options.batch_invariant) return false;
+    const Tensor x = *r_.result(*each.call);
+    const bool widens = is_half(x.dtype()) && x.place().is_cuda() && context_.target_at(x.place()).architecture >= 80;
+    return widens || x.dtype() == DType::F32 || x.dtype() == DType::F64;
+  }
+
+  void add_product(Tensor old, const std::vector<Argument>& factors) {
+    const Tensor total = whole_of(old, widened(old.dtype()));
+    const Argument beta{Index(first_ == 0 ? 0 : 1)};
+    if (total.dtype() == old.dtype()) return r_.write("aten::baddbmm_", {total, factors[0], factors[1], beta});
+    r_.write("aten::baddbmm.dtype_out", {total, factors[0], factors[1], {total.dtype()}, beta, {Index(1)}, total});
+  }
+
   void collect(Tensor old, const std::optional<QueryAxis>& at) {
     const Tensor part = parts_.at(old.id);
-    const bool is_first = !wholes_.contains(old.id);
-    if (is_first) {
-      Type type = old.type();
-      type.dtype = at ? type.dtype : widened(type.dtype);
-      wholes_[old.id] = r_.empty(type);
-    }
-    const Tensor whole = wholes_[old.id];
-    if (!at) return r_.write(is_first ? "aten::copy_" : "aten::add_.Tensor", {whole, part});
+    const Tensor whole = whole_of(old, at ? old.dtype() : widened(old.dtype()));
+    if (!at) return r_.write(first_ == 0 ? "aten::copy_" : "aten::add_.Tensor", {whole, part});
     const Tensor place = r_.slice(r_.view(apart(whole, *at)), at->axis + 1, first_, length_);
     r_.write("aten::copy_", {place, r_.view(taken_apart(part, *at, place.sizes()))});
   }
 
   Rewriter& r_;
   const ScoreRegion& region_;
+  const PassContext& context_;
   Queries queries_;
   Index first_;
   Index length_;
@@ -129,8 +147,8 @@ class StripEmitter {
 
 }  // namespace
 
-void emit_in_strips(Rewriter& r, const ScoreRegion& region, const Shape& bounds) {
-  StripEmitter emitter(r, region);
+void emit_in_strips(Rewriter& r, const ScoreRegion& region, const Shape& bounds, const PassContext& context) {
+  StripEmitter emitter(r, region, context);
   for (size_t strip = 0; strip + 1 < bounds.size(); ++strip) emitter.emit(bounds[strip], bounds[strip + 1]);
   emitter.replace_results();
 }

@@ -184,6 +184,17 @@ def test_every_front_end_works_in_strips(front_end):
     assert rows == [LENGTH // STRIPS] * 2 * STRIPS
 
 
+@pytest.mark.parametrize(
+    ("device", "dtype"), [("cpu", torch.float64), pytest.param("cuda", torch.bfloat16, marks=needs_gpu)], ids=str
+)
+def test_products_over_the_queries_add_to_their_totals(device, dtype, monkeypatch):
+    monkeypatch.setenv("CUPOLA_STRIP_SIZE", str(SCORES * dtype.itemsize // STRIPS))
+    report = cupola.explain(differential, operands(device, dtype), backward=True)
+    products = [step for step in report.steps if "baddbmm" in str(step.operators)]
+    widths = WIDTH, WIDTH // 2, WIDTH // 2
+    assert sorted(step.flops for step in products) == sorted([2 * SCORES // STRIPS * x for x in widths] * STRIPS)
+
+
 @pytest.mark.parametrize("where", ["cpu", 75, GPU])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_sums_over_strips_are_as_exact_as_eagers(dtype, where, monkeypatch):
