@@ -82,6 +82,7 @@ class Driver {
     for (const TraceCall& traced : trace.calls) {
       builder_.set_in_quant_region(traced.in_quant_region);
       builder_.set_origin(traced.call.op);
+      if (trace.seeds_each_call) values_.forget_seeds();
       try {
         lower_call(traced);
       } catch (const Error& error) {

@@ -24,8 +24,9 @@ class ValueMap {
   Value tensor(int id);
   // `argument`, referring to the nodes of tensors instead of the trace's values.
   Argument with_tensors(Argument argument);
-  // The seed of all random numbers on a device.
+  // The seed of the random numbers on a device, until the seeds are forgotten.
   Value seed(Place place);
+  void forget_seeds() { seeds_.clear(); }
   // A contiguous copy, which all who ask for that value share.
   Value stored(Value x);
   // The library's stable sort of a list, and the positions that it took, shared likewise.

@@ -71,6 +71,7 @@ class TraceReader {
     if (const Json* count = find_member(json, "saved_for_backward")) {
       trace_.saved_for_backward = as_position(*count, trace_.outputs.size() + 1);
     }
+    if (const Json* flag = find_member(json, "seeds_each_call")) trace_.seeds_each_call = as_flag(*flag);
     return std::move(trace_);
   }
 

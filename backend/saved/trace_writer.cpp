@@ -71,6 +71,7 @@ class TraceWriter {
     }
     if (!trace_.name.empty()) json["name"] = trace_.name;
     if (trace_.saved_for_backward > 0) json["saved_for_backward"] = trace_.saved_for_backward;
+    if (trace_.seeds_each_call) json["seeds_each_call"] = true;
     return json;
   }
 

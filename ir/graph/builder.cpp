@@ -220,7 +220,7 @@ Value Builder::iota(Shape sizes, Index index, Place place) {
 }
 
 Value Builder::random(Value seed, Shape sizes) {
-  return append({node::Random{draws_++}, computed(DType::F32, seed.place(), std::move(sizes)), {seed.id()}});
+  return append({node::Random{draws_[seed.id()]++}, computed(DType::F32, seed.place(), std::move(sizes)), {seed.id()}});
 }
 
 Value Builder::scores(node::Scores scores, Shape sizes, Place place) {

@@ -80,7 +80,7 @@ class Builder {
   Value literal(int64_t value, DType dtype, Place place);
   // `index` may use axis_variables(sizes).
   Value iota(Shape sizes, Index index, Place place);
-  // Each call is a different draw. `seed` is an I64 value with no axes.
+  // Each call is the seed's next draw. `seed` is an I64 value with no axes.
   Value random(Value seed, Shape sizes);
   Value scores(node::Scores scores, Shape sizes, Place place);
 
@@ -120,7 +120,7 @@ class Builder {
 
   Graph graph_;
   std::unordered_multimap<uint64_t, NodeId> interned_;
-  int draws_ = 0;
+  std::unordered_map<NodeId, int> draws_;  // From each seed.
   bool in_quant_region_ = false;
 };
 

@@ -39,6 +39,8 @@ struct Trace {
   std::string name;  // Of a subgraph. It differs from those of the others that the same trace runs.
   // How many of the last outputs a backward graph keeps. They must not change when the caller updates an input.
   int saved_for_backward = 0;
+  // Each random call takes a seed of its own, and so draws the same numbers whichever trace it stands in.
+  bool seeds_each_call = false;
 };
 
 }  // namespace cupola

@@ -116,6 +116,7 @@ void bind_trace(py::module_& module) {
            py::arg("has_effects"), py::arg("in_quant_region") = false)
       .def_readwrite("name", &Trace::name)
       .def_readwrite("saved_for_backward", &Trace::saved_for_backward)
+      .def_readwrite("seeds_each_call", &Trace::seeds_each_call)
       .def("set_outputs", [](Trace& trace, const py::list& outputs) { trace.outputs = to_arguments(outputs); })
       .def("save", [](const Trace& trace, const Options& options) { return py::bytes(save_program(trace, options)); });
 }

@@ -57,6 +57,7 @@ class Subgraph:
 class Trace:
     name: str
     saved_for_backward: int
+    seeds_each_call: bool
     def add_value(self, kind: Kind, dtype: torch.dtype, device: torch.device) -> Reference: ...
     def set_layout(
         self, tensor: Reference, sizes: list[Index | int], strides: list[Index | int], offset: Index | int

@@ -13,7 +13,7 @@ from cupola._compile.arguments import addressed_arguments, screened, updates_of
 from cupola._compile.attention_calls import adjust_attention_calls
 from cupola._compile.autograd_cache import caching
 from cupola._compile.decompositions import decomposition_table
-from cupola._compile.dynamo_graph import has_nested_regions
+from cupola._compile.dynamo_graph import nesting_of
 from cupola._compile.hidden_effects import expose_hidden_effects
 from cupola._compile.layouts import eager_layouts
 from cupola._compile.partition import partition, prepare_forward
@@ -69,9 +69,10 @@ def compile_graph(
         nonlocal was_traced
         was_traced = True
         keep_version_counters()
-        prepare_forward(module, has_regions=has_nested_regions(graph))
+        nesting = nesting_of(graph)
+        prepare_forward(module, nesting)
         updates = updates_of(module.graph, example_inputs, addressed_arguments(graph))
-        compiled = translate(module, settings)
+        compiled = translate(module, settings, seeds_each_call=nesting.has_regions)
         compiled.updates = updates
         compiled.weights = weight_positions(module.graph, example_inputs) if freezes else None
         compiled.post_compile()
@@ -119,7 +120,7 @@ def run_aot_autograd(
     compiler = aot_autograd(
         fw_compiler=forward,
         bw_compiler=backward,
-        partition_fn=functools.partial(partition, options=settings, has_regions=has_nested_regions(graph)),
+        partition_fn=functools.partial(partition, options=settings, nesting=nesting_of(graph)),
         decompositions=decomposition_table(training),
         keep_inference_input_mutations=True,
         **aot_options,

@@ -14,8 +14,10 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from cupola._compile.dynamo_graph import Nesting
 from cupola._compile.fx_edits import call_before, example, replace
 from cupola._torch_compat import OpOverload, schema_of
+from cupola._torch_compat.aot_autograd import is_backward
 
 aten = torch.ops.aten
 RECOMPUTED = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
@@ -42,29 +44,33 @@ def is_random(node: Node) -> bool:
 
 
 def replay_random_calls(joint: Graph) -> None:
-    draws = Draws()
-    for node in list(joint.nodes):
+    """For those that `seed_draws` has left."""
+    for node in joint.nodes:
         tags = node.target.tags if isinstance(node.target, OpOverload) else ()
         if node.meta.get("recompute") not in RECOMPUTED or torch.Tag.nondeterministic_seeded not in tags:
             continue
         if not is_random(node):
             node.meta[HIDDEN], node.target = node.target, _without_tags(node.target)
-        elif not draws.rewrite(node):
+        else:
             for saved in (node, *(user for user in node.users if user.target is operator.getitem)):
                 saved.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
-def seed_dropouts(graph: Graph, *, has_regions: bool) -> None:
-    """A reentrant checkpoint runs a graph without gradients and then one with them, and both must draw alike. So in
-    either, these dropouts get seeds of their own.
+def seed_draws(graph: Graph, nesting: Nesting) -> None:
+    """A reentrant checkpoint runs a graph without gradients and then one with them, and both must draw alike. So this
+    is done in either, and to all of a function with checkpoints, since the first graph need not show where they are.
 
-    One is that of attention which is still written out, whose backward pass may draw again in order to save no mask.
-    That also keeps the passes from fusing what only the first graph would. The others are all those of a function with
-    nested regions, which newer versions of torch may inline in only one of the graphs.
+    It also takes the dropout of attention which is still written out, whose backward pass may draw again in order to
+    save no mask. That keeps the passes from fusing what only the first graph would.
     """
-    for node in graph.find_nodes(op="call_function", target=aten.native_dropout.default):
-        if is_random(node) and (has_regions or _follows_weighing(node, MOST_STEPS_AFTER_WEIGHING)):
-            Draws().rewrite(node)
+    shared = Draws()
+    for node in list(filter(is_random, graph.nodes)):
+        drops_weights = node.target is aten.native_dropout.default and _follows_weighing(
+            node, MOST_STEPS_AFTER_WEIGHING
+        )
+        may_be_checkpointed = nesting.has_checkpoints and not is_backward(node)
+        if drops_weights or may_be_checkpointed or node.meta.get("recompute") in RECOMPUTED:
+            (Draws() if drops_weights or nesting.has_regions else shared).rewrite(node)
 
 
 def _follows_weighing(node: Node, steps: int) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import operator
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -38,9 +39,21 @@ def graphs_in(module: GraphModule) -> list[GraphModule]:
     return [part for part in module.modules() if isinstance(part, GraphModule)]
 
 
-def has_nested_regions(module: GraphModule) -> bool:
-    """Or had them: the body of one that Dynamo has inlined stays among the children."""
-    return any(name.rpartition(".")[2].startswith("subgraph_") for name, _ in module.named_modules())
+@dataclass(frozen=True)
+class Nesting:
+    """What a function holds that newer versions of torch keep with gradients, but may dissolve without them."""
+
+    has_checkpoints: bool
+    has_regions: bool
+
+
+def nesting_of(module: GraphModule) -> Nesting:
+    targets = (node.target for part in graphs_in(module) for node in part.graph.nodes)
+    return Nesting(
+        has_checkpoints=any(target is torch.ops.higher_order.tag_activation_checkpoint for target in targets),
+        # The body of a region that Dynamo has inlined stays among the children.
+        has_regions=any(name.rpartition(".")[2].startswith("subgraph_") for name, _ in module.named_modules()),
+    )
 
 
 def differentiates_itself(module: GraphModule) -> bool:

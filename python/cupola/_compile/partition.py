@@ -10,8 +10,9 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from cupola import _C
 from cupola._compile.bias_gradients import sum_inside_attention
-from cupola._compile.checkpoints import replay_random_calls, reveal_operators, seed_dropouts
+from cupola._compile.checkpoints import replay_random_calls, reveal_operators, seed_draws
 from cupola._compile.cudnn_attention import settle_gradient_layouts
+from cupola._compile.dynamo_graph import Nesting
 from cupola._compile.functionalized import wrappers_in
 from cupola._compile.heads import keep_no_large_logits
 from cupola._compile.losses import select_instead_of_scattering, skip_one_hot_sums
@@ -29,7 +30,7 @@ WEIGHTS = "static_lifetime_input_indices"
 
 
 def partition(
-    joint: GraphModule, inputs: Sequence[Any], *, options: _C.Options, has_regions: bool, **kwargs: Any
+    joint: GraphModule, inputs: Sequence[Any], *, options: _C.Options, nesting: Nesting, **kwargs: Any
 ) -> tuple[GraphModule, GraphModule]:
     inline_regions(joint)
     # A nested_compile_region comes with no inputs. Autograd has saved all its operands, as for a checkpoint.
@@ -37,7 +38,7 @@ def partition(
     if saved:
         kwargs[WEIGHTS] = saved.free_weights
     remove_aliases(joint.graph)
-    seed_dropouts(joint.graph, has_regions=has_regions)
+    seed_draws(joint.graph, nesting)
     drop_copies_of_outputs(joint.graph)
     permute_instead_of_transposing(joint.graph)
     sum_inside_attention(joint.graph)
@@ -71,13 +72,13 @@ def partition(
     return forward, backward
 
 
-def prepare_forward(module: GraphModule, *, has_regions: bool) -> None:
+def prepare_forward(module: GraphModule, nesting: Nesting) -> None:
     """Has a graph that was never partitioned draw as one that was. The bodies of branches and loops never are."""
     inline_regions(module)
-    seed_dropouts(module.graph, has_regions=has_regions)
+    seed_draws(module.graph, nesting)
     calls = module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph)
     for region in {getattr(module, call.args[0].target) for call in calls}:
-        prepare_forward(region, has_regions=has_regions)
+        prepare_forward(region, nesting)
 
 
 def remove_aliases(graph: Graph) -> None:

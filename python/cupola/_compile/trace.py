@@ -38,8 +38,10 @@ BITWISE = {operator.and_: "bit_and", operator.or_: "bit_or"}
 UNKNOWN = object()
 
 
-def translate(module: GraphModule, options: Options, *, keep_nodes: bool = False) -> CompiledGraph:
-    return Translator(module, options, keep_nodes=keep_nodes).run()
+def translate(
+    module: GraphModule, options: Options, *, keep_nodes: bool = False, seeds_each_call: bool = False
+) -> CompiledGraph:
+    return Translator(module, options, keep_nodes=keep_nodes).run(seeds_each_call=seeds_each_call)
 
 
 class Translator:
@@ -67,7 +69,8 @@ class Translator:
         self._host_calls: dict[str, HostCall] = caller._host_calls if caller else {}
         self._numbers: Iterator[int] = caller._numbers if caller else itertools.count()
 
-    def run(self) -> CompiledGraph:
+    def run(self, *, seeds_each_call: bool) -> CompiledGraph:
+        self._trace.seeds_each_call = seeds_each_call
         self._add_nodes()
         return self._compiled()
 
@@ -175,6 +178,7 @@ class Translator:
     def _translated(self, module: GraphModule) -> tuple[Subgraph, "Translator"]:
         body = Translator(module, self._options, keep_nodes=self._keep_nodes, caller=self)
         body._trace.name = f"subgraph#{next(self._numbers)}"
+        body._trace.seeds_each_call = self._trace.seeds_each_call
         body._add_nodes()
         return Subgraph(body._trace, body._captures), body
 

@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 
 from cupola._compile.arguments import updates_of
 from cupola._compile.backend import run_aot_autograd, without_donation
-from cupola._compile.dynamo_graph import has_nested_regions
+from cupola._compile.dynamo_graph import nesting_of
 from cupola._compile.partition import prepare_forward
 from cupola._compile.reproducer import reproducible
 from cupola._compile.trace import translate
@@ -72,12 +72,13 @@ class Trial:
     def _backend(self, graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         self._note_frame()
         number = len(self.forwards) + 1
-        forward, backward = (functools.partial(self._compile, into, number) for into in (self.forwards, self.backwards))
+        nesting = nesting_of(graph)
+        backward = functools.partial(self._compile, self.backwards, number, seeds_each_call=False)
 
         def forward_with_updates(module: GraphModule, inputs: Sequence[Any]) -> Any:
-            prepare_forward(module, has_regions=has_nested_regions(graph))
+            prepare_forward(module, nesting)
             updates = updates_of(module.graph, example_inputs, addressed=())
-            compiled = forward(module, inputs)
+            compiled = self._compile(self.forwards, number, module, inputs, seeds_each_call=nesting.has_regions)
             self.forwards[number].updates = updates
             return compiled
 
@@ -91,8 +92,16 @@ class Trial:
         directions = (self.forwards, self.backwards) if self.race.backward else (self.forwards,)
         return self.race.enter(compiled, eager.forward, [each[number] for each in directions if number in each])
 
-    def _compile(self, into: dict[int, CompiledGraph], number: int, module: GraphModule, _inputs: Sequence[Any]) -> Any:
-        compiled = translate(module, self._settings, keep_nodes=True)
+    def _compile(
+        self,
+        into: dict[int, CompiledGraph],
+        number: int,
+        module: GraphModule,
+        _inputs: Sequence[Any],
+        *,
+        seeds_each_call: bool,
+    ) -> Any:
+        compiled = translate(module, self._settings, keep_nodes=True, seeds_each_call=seeds_each_call)
         into[number] = compiled
         if self.runner is None:
             module.recompile()

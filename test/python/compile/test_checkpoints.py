@@ -64,6 +64,13 @@ def test_dropout_takes_no_kernel_of_its_own():
     assert (len(report.kernels), report.library_calls) == (2, ["aten::randint.low"])
 
 
+def test_dropout_beside_a_checkpoint_saves_no_more_than_its_mask(device):
+    x = (torch.rand(300, device=device) / 2 + 0.1).requires_grad_()
+    y, saved = saved_by(compiled(lambda x: F.dropout(checkpointed(torch.sin)(x), 0.5)), x)
+    assert sum(t.nbytes for t in saved if t.numel() > 1 and t.data_ptr() != x.data_ptr()) <= x.numel()
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], (y != 0) * 2 * x.cos())
+
+
 def test_a_memory_budget_of_zero_does_not_draw_again():
     x = (torch.rand(300) / 2 + 0.1).requires_grad_()
     with torch._functorch.config.patch(activation_memory_budget=0):
@@ -76,6 +83,45 @@ def test_dropout_in_a_checkpoint_in_a_region():
     x = (torch.rand(300) / 2 + 0.1).requires_grad_()
     y = compiled(lambda x: region(x))(x)
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], (y != 0) * 2 * (2 * x).cos())
+
+
+def attention_with_dropout(x):
+    keys = torch.ones(1, 1, 16, 16, dtype=torch.bool, device=x.device).tril()
+    return F.scaled_dot_product_attention(*[x[None, None]] * 3, keys, dropout_p=0.3)[0, 0]
+
+
+def in_checkpoints(draw):
+    block = checkpointed(lambda x: draw(x.cos()).cos())
+    return lambda x: draw(block(draw(block(x))))
+
+
+def in_regions(draw):
+    region = torch.compiler.nested_compile_region(lambda x: draw(x.cos()))
+    return lambda x: draw(region(region(draw(x))).cos())
+
+
+DRAWS = FUSED | SAVED | {"attention": attention_with_dropout}
+
+
+@pytest.mark.parametrize("nest", [in_checkpoints, in_regions])
+@pytest.mark.parametrize("name", DRAWS)
+def test_draws_are_alike_with_and_without_gradients(name, nest, device):
+    """A reentrant checkpoint around the compiled function returns one run's result and differentiates the other."""
+    run, x = compiled(nest(DRAWS[name])), torch.rand(16, 16, device=device, requires_grad=True)
+
+    def result(seed, *, trains):
+        torch.manual_seed(seed)
+        with torch.set_grad_enabled(trains):
+            return run(x)
+
+    torch.testing.assert_close(result(1, trains=False), result(1, trains=True), rtol=1e-3, atol=1e-3)
+    assert not torch.allclose(result(1, trains=False), result(2, trains=False), atol=1e-2)
+
+
+def test_calls_of_a_region_draw_independently(device):
+    region = torch.compiler.nested_compile_region(lambda x: (torch.rand_like(x), torch.rand_like(x)))
+    draws = torch.stack(compiled(lambda x: (*region(x), *region(x)))(torch.ones(40_000, device=device)))
+    torch.testing.assert_close(draws.corrcoef(), torch.eye(4, device=device), rtol=0, atol=0.03)
 
 
 def test_attention_is_recomputed_without_python(device):
