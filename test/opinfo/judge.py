@@ -95,8 +95,8 @@ def watching_graphs():
     graphs = []
     translate = _backend.translate
 
-    def watched(module, options):
-        compiled = translate(module, options)
+    def watched(*args, **kwargs):
+        compiled = translate(*args, **kwargs)
         steps = [step for graph in compiled.walk() for step in _C.explain(graph.saved, "").steps]
         graphs.append([step.name for step in steps if step.kernel is None])
         return compiled

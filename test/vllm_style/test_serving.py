@@ -41,8 +41,8 @@ def programs(monkeypatch):
     """Collects the pieces that are compiled, with none coming from an earlier test's cache."""
     found, translate = [], backend.translate
 
-    def record(*args):
-        found.append(translate(*args))
+    def record(*args, **kwargs):
+        found.append(translate(*args, **kwargs))
         return found[-1]
 
     monkeypatch.setattr(backend, "translate", record)
