@@ -117,6 +117,7 @@ class Driver {
     if (layout_views().contains(op)) return view(op, site);
     if (op == "aten::view.dtype") return view_as_dtype(traced, site);
     if (op == "aten::copy_") return write(site);
+    if (op == builtins::kSeed) return values_.set_in_memory(site.results().at(0), values_.seed(site.place()).tensor);
     if (is_attention(traced.call)) return attend(traced, site);
     const Lowering* lowering = lowerings().find(op);
     decline_if(lowering == nullptr, "Cupola has no kernel for this operator.");
@@ -293,7 +294,8 @@ std::vector<std::string> lowered_operators() {
   std::vector<std::string> ops = lowering::lowerings().operators();
   // Most of these calls are the library's, so nobody may count on a kernel.
   std::erase_if(ops, is_convolution);
-  std::erase(ops, builtins::kStrip);  // Only a pass calls it.
+  // Only Cupola's own rewrites call these.
+  for (const std::string_view op : {builtins::kStrip, builtins::kUniform}) std::erase(ops, op);
   ops.insert(ops.end(), lowering::layout_views().begin(), lowering::layout_views().end());
   ops.insert(ops.end(), {"aten::view.dtype", "aten::copy_"});
   return ops;

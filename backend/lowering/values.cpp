@@ -159,15 +159,15 @@ Argument ValueMap::with_tensors(Argument argument) {
   return argument;
 }
 
-Value ValueMap::seed(Place place) {
-  for (const Value& known : seeds_) {
-    if (known.place() == place) return known;
+Seed& ValueMap::seed(Place place) {
+  for (Seed& known : seeds_) {
+    if (known.tensor.place() == place) return known;
   }
   const Argument high{Index(std::numeric_limits<int64_t>::max())};
   const Argument size{Argument::List{{Index(1)}}};
   const Call call{.op = "aten::randint.low", .arguments = {{Index(0)}, high, size, {DType::I64}, {}, {place}, {}}};
   const Type type{.dtype = DType::I64, .place = place, .sizes = {1}, .strides = {1}};
-  return seeds_.emplace_back(builder_.reshape(builder_.result(builder_.call(call), 0, type), {}));
+  return seeds_.emplace_back(Seed{builder_.result(builder_.call(call), 0, type)});
 }
 
 }  // namespace cupola::lowering

@@ -11,6 +11,14 @@
 
 namespace cupola::lowering {
 
+// The calls that python/cupola/_compile/draws.py can rewrite are counted apart from the others, so that it can give
+// each the draw that it would have had.
+struct Seed {
+  Value tensor;  // I64, of size 1.
+  int rewritable_draws = 0;
+  int other_draws = 0;
+};
+
 // What stands in the graph for each value of the trace. Kernels read a value's computation, so that it can fuse;
 // calls and outputs get a tensor, which is made when first asked for.
 class ValueMap {
@@ -24,8 +32,8 @@ class ValueMap {
   Value tensor(int id);
   // `argument`, referring to the nodes of tensors instead of the trace's values.
   Argument with_tensors(Argument argument);
-  // The seed of the random numbers on a device, until the seeds are forgotten.
-  Value seed(Place place);
+  // Of the random numbers on a device, until the seeds are forgotten.
+  Seed& seed(Place place);
   void forget_seeds() { seeds_.clear(); }
   // A contiguous copy, which all who ask for that value share.
   Value stored(Value x);
@@ -81,7 +89,7 @@ class ValueMap {
   std::vector<int> readers_;
   std::vector<bool> mask_work_;
   std::vector<int> computed_;  // Since the last store_all().
-  std::vector<Value> seeds_;
+  std::vector<Seed> seeds_;
   std::map<NodeId, Value> copies_;
   std::map<NodeId, std::pair<Value, Value>> sorts_;
   Dependents dependents_;

@@ -219,8 +219,8 @@ Value Builder::iota(Shape sizes, Index index, Place place) {
   return intern({node::Iota{std::move(index)}, computed(DType::I64, place, std::move(sizes))});
 }
 
-Value Builder::random(Value seed, Shape sizes) {
-  return append({node::Random{draws_[seed.id()]++}, computed(DType::F32, seed.place(), std::move(sizes)), {seed.id()}});
+Value Builder::random(Value seed, int draw, Shape sizes) {
+  return append({node::Random{draw}, computed(DType::F32, seed.place(), std::move(sizes)), {seed.id()}});
 }
 
 Value Builder::scores(node::Scores scores, Shape sizes, Place place) {

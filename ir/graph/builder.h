@@ -80,8 +80,8 @@ class Builder {
   Value literal(int64_t value, DType dtype, Place place);
   // `index` may use axis_variables(sizes).
   Value iota(Shape sizes, Index index, Place place);
-  // Each call is the seed's next draw. `seed` is an I64 value with no axes.
-  Value random(Value seed, Shape sizes);
+  // `seed` is an I64 value with no axes.
+  Value random(Value seed, int draw, Shape sizes);
   Value scores(node::Scores scores, Shape sizes, Place place);
 
   // Broadcasts the operands. Their dtypes must already agree as `op` asks.
@@ -120,7 +120,6 @@ class Builder {
 
   Graph graph_;
   std::unordered_multimap<uint64_t, NodeId> interned_;
-  std::unordered_map<NodeId, int> draws_;  // From each seed.
   bool in_quant_region_ = false;
 };
 

@@ -36,6 +36,10 @@ constexpr std::string_view kAttentionBackward = "cupola::attention_backward";
 // So is this: (x, axis, first, length, key axis or None). It gives that range of the axis, whose start is an I64 tensor
 // with no axes. The work behind x that varies along both axes is done for that range alone.
 constexpr std::string_view kStrip = "cupola::strip";
+// And these. (device): the seed of the trace's random calls there, as an I64 tensor of size 1.
+constexpr std::string_view kSeed = "cupola::seed";
+// (seed, draw, sizes). It gives node::Random's numbers, from an I64 tensor with no axes.
+constexpr std::string_view kUniform = "cupola::uniform";
 
 constexpr bool has(std::string_view op) {
   return op == kInvoke || op == kCond || op == kWhileLoop || op == kStackedWhileLoop || op == kScan || op == kFormula;

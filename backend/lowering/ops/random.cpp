@@ -3,11 +3,25 @@
 #include <numbers>
 
 #include "backend/lowering/table.h"
+#include "ir/trace/builtins.h"
 
 namespace cupola::lowering {
 namespace {
 
-Value draw(const Site& s) { return s.builder().random(s.values().seed(s.place()), s.result().sizes); }
+Value numbers(const Site& s, Value seed, int draw) {
+  return s.builder().random(s.builder().reshape(seed, {}), draw, s.result().sizes);
+}
+
+Value rewritable_draw(const Site& s) {
+  Seed& seed = s.values().seed(s.place());
+  return numbers(s, seed.tensor, seed.rewritable_draws++);
+}
+
+Value draw(const Site& s) {
+  constexpr int kFirst = 1 << 30;  // Past the rewritable ones.
+  Seed& seed = s.values().seed(s.place());
+  return numbers(s, seed.tensor, kFirst + seed.other_draws++);
+}
 
 // In [0, 1), also once it is rounded to the result's dtype.
 Value unit_uniform(const Site& s) {
@@ -19,6 +33,8 @@ Value unit_uniform(const Site& s) {
   const double steps = s.dtype() == DType::F16 ? 0x1p11 : 0x1p8;
   return apply(Op::Floor, coarse * steps) * (1 / steps);
 }
+
+Value rand_like(const Site& s) { return s.dtype() == DType::F32 ? rewritable_draw(s) : unit_uniform(s); }
 
 // The Box-Muller transform.
 Value standard_normal(const Site& s) {
@@ -58,7 +74,7 @@ Results dropout(const Site& s) {
   decline_if(!is_float(s.dtype()));
   const double p = probability(s, 1);
   const Value x = s.operand(0);
-  const Value kept = draw(s) >= p;
+  const Value kept = rewritable_draw(s) >= p;
   return {rescale_kept(x, kept, x.like(p == 1 ? 0 : 1 / (1 - p))), kept};
 }
 
@@ -73,7 +89,9 @@ Lowering factory(Value (*distribution)(const Site&)) {
 }  // namespace
 
 void add_random(Table& table) {
-  table.add("rand rand_like", factory(unit_uniform));
+  table.add(builtins::kUniform, [](const Site& s) { return numbers(s, s.tensor(0), static_cast<int>(s.integer(1))); });
+  table.add("rand", factory(unit_uniform));
+  table.add("rand_like", factory(rand_like));
   table.add("randn randn_like", factory(standard_normal));
   table.add("uniform", uniform);
   table.add("exponential", exponential_draw);
@@ -83,7 +101,8 @@ void add_random(Table& table) {
   });
   table.add("bernoulli.p", [](const Site& s) {
     decline_if(s.has(2));
-    return draw(s) < probability(s, 1);
+    const double p = probability(s, 1);
+    return rewritable_draw(s) < p;
   });
   table.add("native_dropout", dropout);
   table.add("native_dropout_backward", [](const Site& s) {

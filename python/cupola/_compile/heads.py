@@ -17,7 +17,7 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from cupola import _C
-from cupola._compile.checkpoints import is_random
+from cupola._compile.draws import is_random
 from cupola._compile.fx_edits import call_before, example, hint_of, replace
 from cupola._torch_compat import OpOverload
 from cupola._torch_compat.aot_autograd import is_forward, is_tangent

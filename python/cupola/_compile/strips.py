@@ -16,7 +16,8 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from cupola import _C
-from cupola._compile.checkpoints import SOFTMAXES, WEIGHINGS, is_random
+from cupola._compile.checkpoints import SOFTMAXES, WEIGHINGS
+from cupola._compile.draws import is_random
 from cupola._compile.fx_edits import example, hint_of
 from cupola._compile.recomputation import MATMULS, recompute, recompute_mask
 from cupola._compile.saved_tensors import SavedTensors

@@ -17,7 +17,7 @@ from torch.fx import Interpreter, Node
 from torch.fx.node import map_arg
 
 from cupola import _C
-from cupola._compile.checkpoints import is_random
+from cupola._compile.draws import is_random
 from cupola._compiled import CompiledGraph
 from cupola._inspect.distance import Distance, distance, slack_for
 from cupola._inspect.eager_runs import cuda_devices_in_use, wide_dtype

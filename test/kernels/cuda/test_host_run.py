@@ -130,6 +130,22 @@ def test_random_numbers_are_the_cpu_kernels():
         assert_same_bits(compiled(program)(x), on_cpu)
 
 
+def test_a_checkpoint_draws_again_what_it_drew():
+    def block(x):
+        return torch.nn.functional.dropout(x @ x.T, 0.5).sin()
+
+    def result_and_gradient(program):
+        torch.manual_seed(1)
+        y = compiled(program)(x)
+        return y, *torch.autograd.grad(y.sum(), x)
+
+    x = (randn(36, 20) / 4).requires_grad_()
+    on_cpu = result_and_gradient(block)
+    with imitating():
+        recomputed = result_and_gradient(lambda x: torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False))
+    torch.testing.assert_close(recomputed, on_cpu, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("program", [torch.neg, lambda x: x[::3] + 1], ids=["vectors", "elements"])
 def test_the_host_run_traps_an_access_past_the_end(program):
     with imitating():

@@ -95,6 +95,13 @@ def in_checkpoints(draw):
     return lambda x: draw(block(draw(block(x))))
 
 
+def in_checkpoints_only_with_gradients(draw):
+    def block(x):
+        return draw(F.dropout(x + torch.rand_like(x).cos(), 0.1).cos() + torch.rand(16, device=x.device)).cos()
+
+    return lambda x: draw((checkpointed(block) if torch.is_grad_enabled() else block)(draw(x)))
+
+
 def in_regions(draw):
     region = torch.compiler.nested_compile_region(lambda x: draw(x.cos()))
     return lambda x: draw(region(region(draw(x))).cos())
@@ -103,7 +110,7 @@ def in_regions(draw):
 DRAWS = FUSED | SAVED | {"attention": attention_with_dropout}
 
 
-@pytest.mark.parametrize("nest", [in_checkpoints, in_regions])
+@pytest.mark.parametrize("nest", [in_checkpoints, in_checkpoints_only_with_gradients, in_regions])
 @pytest.mark.parametrize("name", DRAWS)
 def test_draws_are_alike_with_and_without_gradients(name, nest, device):
     """A reentrant checkpoint around the compiled function returns one run's result and differentiates the other."""
@@ -116,6 +123,16 @@ def test_draws_are_alike_with_and_without_gradients(name, nest, device):
 
     torch.testing.assert_close(result(1, trains=False), result(1, trains=True), rtol=1e-3, atol=1e-3)
     assert not torch.allclose(result(1, trains=False), result(2, trains=False), atol=1e-2)
+
+
+@pytest.mark.parametrize("sizes", [(), (0, 3), (7, 5), (4, 256)], ids=str)
+def test_the_library_draws_what_a_kernel_does(sizes, device):
+    def program(seed):
+        return torch.ops.cupola.uniform(seed, 3, sizes)
+
+    seed = torch.tensor(2**63 - 12345, device=device)
+    assert not cupola.explain(program, (seed,)).library_calls
+    assert torch.equal(compiled(program)(seed), program(seed))
 
 
 def test_calls_of_a_region_draw_independently(device):
