@@ -1,11 +1,12 @@
-"""Rewrites the random calls that a checkpoint recomputes, which the partitioner would wrap in calls of Python.
+"""Prepares checkpoints for the partitioner, which would wrap their random calls in calls of Python.
 
 Dropout draws from a seed that is saved, so the backward pass fuses the same draw. What only the library can draw is
-saved instead.
+saved instead, and so is what one checkpoint hands to the next.
 """
 
 import functools
 import operator
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ from cupola._compile.draws import Draws, LoneDraw, WeightDraw, is_random
 from cupola._compile.dynamo_graph import Nesting
 from cupola._compile.fx_edits import example, replace
 from cupola._torch_compat import OpOverload
-from cupola._torch_compat.aot_autograd import is_backward
+from cupola._torch_compat.aot_autograd import is_backward, is_forward
 
 aten = torch.ops.aten
 RECOMPUTED = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
@@ -65,6 +66,32 @@ def _follows_weighing(node: Node, steps: int) -> bool:
     return passes_on and steps > 0 and any(_follows_weighing(x, steps - 1) for x in node.all_input_nodes[:1])
 
 
+def save_between_checkpoints(joint: Graph) -> None:
+    """The partitioner recomputes through any view or getitem, and through most cheap calls. So the backward pass would
+    start by recomputing all the checkpoints, and hold all their activations at once."""
+    stems_from: dict[Node, set[int]] = defaultdict(set)
+    for node in [x for x in joint.nodes if is_forward(x) and isinstance(example(x), torch.Tensor | tuple | list)]:
+        policy, own = node.meta.get("recompute"), _checkpoint_of(node)
+        if policy not in (None, *RECOMPUTED):
+            continue
+        stems_from[node] = own or set().union(*(stems_from[x] for x in node.all_input_nodes))
+        may_be_saved = isinstance(example(node), torch.Tensor) and (own or policy is None)
+        if may_be_saved and any(other and stems_from[node] - other for other in map(_checkpoint_of, node.users)):
+            _save_alias_of(node)
+
+
+def _checkpoint_of(node: Node) -> set[int]:
+    is_inside = node.meta.get("recompute") in RECOMPUTED and "ac_graph_id" in node.meta
+    return {node.meta["ac_graph_id"]} if is_inside else set()
+
+
+def _save_alias_of(node: Node) -> None:
+    with node.graph.inserting_after(node):
+        alias = node.graph.call_function(aten.alias_copy.default, (node,))
+    alias.meta = node.meta | {"recompute": CheckpointPolicy.MUST_SAVE, HIDDEN: aten.alias.default}
+    node.replace_all_uses_with(alias, delete_user_cb=lambda user: user is not alias and user.op != "output")
+
+
 def reveal_operators(graph: Graph) -> None:
     """After partitioning."""
     for node in list(graph.nodes):
@@ -73,6 +100,7 @@ def reveal_operators(graph: Graph) -> None:
                 call = graph.call_function(node.meta[HIDDEN], node.args, dict(node.kwargs))
             call.meta = {key: value for key, value in node.meta.items() if key != HIDDEN}
             replace(node, call)
+            call.name = node.name  # The backward graph knows what is saved by that.
 
 
 @functools.cache

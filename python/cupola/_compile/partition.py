@@ -10,7 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from cupola import _C
 from cupola._compile.bias_gradients import sum_inside_attention
-from cupola._compile.checkpoints import replay_random_calls, reveal_operators, seed_draws
+from cupola._compile.checkpoints import replay_random_calls, reveal_operators, save_between_checkpoints, seed_draws
 from cupola._compile.cudnn_attention import settle_gradient_layouts
 from cupola._compile.dynamo_graph import Nesting
 from cupola._compile.functionalized import wrappers_in
@@ -53,6 +53,7 @@ def partition(
     recompute_unpacked_weights(joint.graph)
     recompute_masks(joint.graph, saved)
     narrow_pooling_indices(joint.graph)
+    save_between_checkpoints(joint.graph)
     joint.recompile()
     # With no budget at all it would recompute everything from the inputs, and so draw other random numbers.
     budget = aot_config.activation_memory_budget or 1e-9

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import cupola
-from python.helpers import check, compiled, saved_by
+from python.helpers import check, compiled, peak_bytes, saved_by
 
 
 def checkpointed(block):
@@ -69,6 +69,39 @@ def test_dropout_beside_a_checkpoint_saves_no_more_than_its_mask(device):
     y, saved = saved_by(compiled(lambda x: F.dropout(checkpointed(torch.sin)(x), 0.5)), x)
     assert sum(t.nbytes for t in saved if t.numel() > 1 and t.data_ptr() != x.data_ptr()) <= x.numel()
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], (y != 0) * 2 * x.cos())
+
+
+def expanding(x, up, down):
+    return x + F.gelu(x @ up) @ down
+
+
+LAYERS = {
+    "ends in a norm": checkpointed(lambda *x: F.layer_norm(expanding(*x), (32,))),
+    "ends in attention": checkpointed(lambda *x: F.scaled_dot_product_attention(*[expanding(*x)] * 3)),
+    "ends in a view": checkpointed(lambda *x: expanding(*x).mT.mT),
+    "a view between": lambda *x: checkpointed(expanding)(*x).flatten().view_as(x[0]),
+    "a cast between": lambda *x: checkpointed(lambda x, *w: expanding(x.float(), *w))(*x).double(),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_checkpoints_are_recomputed_one_at_a_time(name, device):
+    def model(x, *weights):
+        for up, down in zip(weights[::2], weights[1::2], strict=True):
+            x = LAYERS[name](x, up, down)
+        return x
+
+    shapes = [(64, 1, 32, 32), *[(32, 256), (256, 32)] * 6]
+    arguments = [(torch.randn(shape, device=device) / 16).requires_grad_() for shape in shapes]
+
+    def peak_of(program):
+        def step():
+            torch.autograd.grad(program(*arguments).square().sum(), arguments)
+
+        step()
+        return peak_bytes(step, device)
+
+    assert peak_of(compiled(model)) <= 1.25 * peak_of(model)
 
 
 def test_a_memory_budget_of_zero_does_not_draw_again():
