@@ -9,6 +9,7 @@
 #include "backend/passes/attention/library.h"
 #include "backend/passes/attention/repeated_heads.h"
 #include "backend/passes/attention/written_out.h"
+#include "backend/passes/toolkit/reordering.h"
 #include "ir/trace/builtins.h"
 
 namespace cupola::passes {
@@ -46,8 +47,10 @@ bool fits_the_kernels(const Uses& uses, const std::vector<ScoreStep>& steps) {
   return true;
 }
 
+bool reads_statistics(const WrittenOutAttention& attention) { return attention.sinks || attention.normaliser; }
+
 bool is_only_scaled(const WrittenOutAttention& attention) {
-  return !attention.sinks && std::ranges::all_of(attention.steps, &ScoreStep::scales);
+  return !reads_statistics(attention) && std::ranges::all_of(attention.steps, &ScoreStep::scales);
 }
 
 // Otherwise torch would write the attention out again, and run it with no fusion at all.
@@ -125,13 +128,14 @@ class Fusion {
                                                      {},
                                                      list_of({0, 1, 2, 3})},
                                                     {dense_type(query_, sizes), of_rows, of_rows});
+    if (attention_.normaliser) replace_normaliser(*r_.result(*attention_.normaliser), results[1], results[2]);
     return attention_.sinks ? beside_sinks(results[0], results[1], results[2]) : results[0];
   }
 
  private:
   // share_heads leaves a call alone whose statistics are read.
   std::pair<View, View> keys_and_values(const TraceCall& last) const {
-    const auto key = attention_.sinks ? find_repeated_heads(r_, attention_.key, last) : std::nullopt;
+    const auto key = reads_statistics(attention_) ? find_repeated_heads(r_, attention_.key, last) : std::nullopt;
     const auto value = key ? find_repeated_heads(r_, attention_.value, last) : std::nullopt;
     return value && key->times == value->times ? std::pair(key->source, value->source)
                                                : std::pair(attention_.key, attention_.value);
@@ -146,6 +150,11 @@ class Fusion {
     above = r_.pointwise("aten::add.Tensor", {above, r_.reshape(log_total, rows), {std::numbers::ln2}}, wide_);
     const Tensor share = r_.pointwise("aten::sigmoid", {above}, wide_);
     return r_.cast(r_.pointwise("aten::mul.Tensor", {output, share}, wide_), dtype_);
+  }
+
+  void replace_normaliser(Tensor old, Tensor peak, Tensor log_total) {
+    const Tensor total = r_.pointwise("aten::add.Tensor", {peak, log_total, {std::numbers::ln2}}, wide_);
+    r_.replace(old, r_.reshape(r_.cast(total, old.dtype()), old.sizes()));
   }
 
   Tensor times(const std::optional<Tensor>& x, Tensor by) {
@@ -248,6 +257,23 @@ bool can_fuse(const Uses& uses, const WrittenOutAttention& attention) {
          fits_the_kernels(uses, attention.steps);
 }
 
+// The fused call will give the log-sum-exp, so that and all that reads it must follow the second product.
+Trace delay_normalisers(Trace trace, const PassContext& context) {
+  if (std::ranges::none_of(trace.calls, [](const TraceCall& x) { return x.call.op == "aten::logsumexp"; }))
+    return trace;
+  std::optional<Uses> uses(trace);
+  for (TraceCall& last : trace.calls) {
+    const std::optional<WrittenOutAttention> found = find_written_out_attention(*uses, last);
+    if (!found || !found->normaliser || found->normaliser > &last) continue;
+    if (!can_fuse(*uses, *found) || !is_ours(*found, context, trace.hints)) continue;
+    const std::optional<CallSet> waiting = with_dependents(*uses, {found->normaliser}, last);
+    if (!waiting || waiting->contains(&last)) continue;
+    move_behind(trace, *waiting, last);
+    uses.emplace(trace);
+  }
+  return trace;
+}
+
 // Models go on to put the heads inside the positions, which the kernel can do as it stores.
 void store_as_copied(Rewriter& r, const TraceCall& copy) {
   const std::optional<Tensor> x = copy.call.op == "aten::clone" ? r.argument(copy, 0) : std::nullopt;
@@ -267,9 +293,9 @@ void store_as_copied(Rewriter& r, const TraceCall& copy) {
 }  // namespace
 
 Trace fuse_attention(Trace trace, const PassContext& context) {
-  trace = rewrite(std::move(trace), [&](Rewriter& r, const TraceCall& call) {
+  trace = rewrite(delay_normalisers(std::move(trace), context), [&](Rewriter& r, const TraceCall& call) {
     const std::optional<WrittenOutAttention> found = find_written_out_attention(r, call);
-    if (!found || !can_fuse(r, *found)) return;
+    if (!found || !can_fuse(r, *found) || (found->normaliser && found->normaliser < &call)) return;
     const bool ours = is_ours(*found, context, r.hints());
     if (!ours && !library_fuses(*found, context, r.hints())) return;
     Fusion fusion(r, *found);

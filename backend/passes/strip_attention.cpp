@@ -62,18 +62,6 @@ Rule preparation_for(const TraceCall& call, const ScoreRegion& region) {
   return call.call.op == "aten::tril" || call.call.op == "aten::triu" ? mask_triangle_apart : nullptr;
 }
 
-// Moves the calls that wait for the strips behind the others, and gives the position of the first.
-int make_room(Trace& trace, const ScoreRegion& region) {
-  std::vector<TraceCall> calls;
-  std::vector<TraceCall> waiting;
-  const std::ptrdiff_t end = region.calls.back().call + 1 - trace.calls.data();
-  for (TraceCall& call : trace.calls) (region.waiting.contains(&call) ? waiting : calls).push_back(std::move(call));
-  const std::ptrdiff_t first = end - std::ssize(waiting);
-  calls.insert(calls.begin() + first, waiting.begin(), waiting.end());
-  trace.calls = std::move(calls);
-  return static_cast<int>(first);
-}
-
 class StripCutter {
  public:
   StripCutter(Trace trace, const PassContext& context)
@@ -139,7 +127,7 @@ class StripCutter {
       rewrite_at(uses_->position(*call), preparation);
       return true;
     }
-    rewrite_at(make_room(trace_, *region), [&](Rewriter& r, const TraceCall&) {
+    rewrite_at(move_behind(trace_, region->waiting, *region->calls.back().call), [&](Rewriter& r, const TraceCall&) {
       emit_in_strips(r, region_at(r, weights).value(), bounds_of_strips(region->queries, count), context_);
     });
     return true;

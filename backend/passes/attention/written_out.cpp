@@ -1,6 +1,7 @@
 #include "backend/passes/attention/written_out.h"
 
 #include <algorithm>
+#include <array>
 
 namespace cupola::passes {
 namespace {
@@ -22,6 +23,7 @@ struct Scores {
 struct Weighing {
   const TraceCall* softmax = nullptr;
   std::optional<Tensor> sinks;
+  const TraceCall* normaliser = nullptr;
   double dropout = 0;
 };
 
@@ -51,7 +53,13 @@ class Matcher {
     const Tensor weights = weights_;
     found.softmax = softmax_before(last, found.dropout);
     if (!found.softmax) return nullptr;
-    const TraceCall* call = before_copies(feeder(*found.softmax, 0));
+    const TraceCall* call = found.softmax;
+    do {
+      const TraceCall* normaliser = found.normaliser ? nullptr : normaliser_beside(*call);
+      if (normaliser) found.normaliser = normaliser;
+      call = feeder(*call, 0, normaliser);
+    } while (call && is_copy(uses_, *call));
+    if (found.normaliser) return weights_ == weights ? call : nullptr;
     if (call && call->call.op == "aten::sub.Tensor") {
       if (const TraceCall* maximum = maximum_taken_by(*call)) call = before_copies(feeder(*call, 0, maximum));
     }
@@ -97,7 +105,8 @@ class Matcher {
   const TraceCall* sole_source(const TraceCall& call, Tensor x, const TraceCall* other = nullptr) const {
     const TraceCall* producer = uses_.producer(x);
     const bool is_private =
-        other ? !uses_.is_output(x) && uses_.readers(x) == std::vector{other, &call} : uses_.is_read_only_by(x, call);
+        other ? !uses_.is_output(x) && std::ranges::is_permutation(uses_.readers(x), std::array{other, &call})
+              : uses_.is_read_only_by(x, call);
     const bool is_sole = producer && is_private && uses_.has_one_live_result(*producer);
     return is_sole && uses_.base(x) == uses_.result(*producer) ? producer : nullptr;
   }
@@ -146,6 +155,17 @@ class Matcher {
                             is_reshape(uses_, *peaks, uses_.base(*peaks)) &&
                             names_last_axis(call->call.arguments[1], x);
     return is_of_rows && constant_of(difference.call.arguments.at(2)) == 1 ? call : nullptr;
+  }
+
+  // The call that takes the log-sum-exp of each row of what this one reads.
+  const TraceCall* normaliser_beside(const TraceCall& call) const {
+    for (const TraceCall* reader : uses_.readers(*uses_.argument(call, 0))) {
+      if (reader->call.op != "aten::logsumexp") continue;
+      const Tensor x = *uses_.argument(*reader, 0);
+      if (holds_scores(x) && is_reshape(uses_, x, uses_.base(x)) && names_last_axis(reader->call.arguments[1], x))
+        return reader;
+    }
+    return nullptr;
   }
 
   bool holds_scores(Tensor x) const {
@@ -243,8 +263,8 @@ std::optional<WrittenOutAttention> find_written_out_attention(const Uses& uses, 
   const std::optional<View> key = operand_of(uses, *scores->product, first.right, leading);
   const std::optional<View> value = operand_of(uses, last, mixing->right, leading);
   if (!query || !key || !value) return std::nullopt;
-  return WrittenOutAttention{*query,         transposed(*key), *value,        std::move(scores->steps),
-                             weighing.sinks, weighing.dropout, mixing->result};
+  return WrittenOutAttention{*query,         transposed(*key),    *value,           std::move(scores->steps),
+                             weighing.sinks, weighing.normaliser, weighing.dropout, mixing->result};
 }
 
 }  // namespace cupola::passes

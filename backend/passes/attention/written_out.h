@@ -44,6 +44,7 @@ struct WrittenOutAttention {
   View value;
   std::vector<ScoreStep> steps;  // In the order that they run.
   std::optional<Tensor> sinks;   // A further score in each row, which has no value.
+  const TraceCall* normaliser;   // Takes each row's log-sum-exp, or is null. It is the scores' only other reader.
   double dropout = 0;
   Tensor result;  // [batch * heads, queries, width]
 };

@@ -189,8 +189,8 @@ class Growth {
 };
 
 // Those that need nothing which exists only after the last strip. There are none if too many regions would follow.
-std::set<const TraceCall*> calls_that_can_start(const Uses& uses, const Growth& growth) {
-  std::set<const TraceCall*> ready;
+CallSet calls_that_can_start(const Uses& uses, const Growth& growth) {
+  CallSet ready;
   std::map<const TraceCall*, int> regions_before;
   for (const TraceCall* call = growth.first(); call <= growth.last(); ++call) {
     if (reads_only_type(*call)) continue;
@@ -209,8 +209,8 @@ std::set<const TraceCall*> calls_that_can_start(const Uses& uses, const Growth& 
 }
 
 void take_needed_calls(ScoreRegion& region, const Uses& uses, const Growth& growth) {
-  const std::set<const TraceCall*> ready = calls_that_can_start(uses, growth);
-  std::set<const TraceCall*> needed;
+  const CallSet ready = calls_that_can_start(uses, growth);
+  CallSet needed;
   for (const TraceCall* call : ready | std::views::reverse) {
     const StripCall& each = *growth.find(call);
     const auto reads_whole = [&](const TraceCall* reader) {
@@ -230,22 +230,15 @@ void take_needed_calls(ScoreRegion& region, const Uses& uses, const Growth& grow
 
 // False if the calls cannot all run where the last does.
 bool gather_waiting(ScoreRegion& region, const Uses& uses, int first_private) {
-  std::set<int> values;
-  auto next = region.calls.begin();
-  for (const TraceCall* call = next->call; next != region.calls.end(); ++call) {
-    const std::vector<int> operands = references_in(call->call.arguments);
-    const bool is_own = call == next->call;
-    const bool waits = is_own || std::ranges::any_of(operands, [&](int id) { return values.contains(id); });
-    if (call->has_effects && (waits || operands.empty() || operands[0] < first_private)) return false;
-    next += is_own ? 1 : 0;
-    if (!waits) continue;
-    for (const int id : call->results) {
-      if (id >= 0 && !uses.tensor(id).value->bindings.empty()) return false;
-      values.insert(id);
-    }
-    region.waiting.insert(call);
-  }
-  return true;
+  CallSet own;
+  for (const StripCall& each : region.calls) own.insert(each.call);
+  const std::optional<CallSet> waiting = with_dependents(uses, own, **own.rbegin());
+  if (!waiting) return false;
+  region.waiting = *waiting;
+  return std::none_of(*own.begin(), *own.rbegin(), [&](const TraceCall& call) {
+    const std::vector<int> operands = references_in(call.call.arguments);
+    return call.has_effects && (waiting->contains(&call) || operands.empty() || operands[0] < first_private);
+  });
 }
 
 // The nearest that may make the scores.

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "backend/passes/strips/queries.h"
+#include "backend/passes/toolkit/reordering.h"
 
 namespace cupola::passes {
 
@@ -28,7 +29,7 @@ struct ScoreRegion {
   std::vector<StripCall> calls;  // In order.
   std::set<int> results;         // What others read of theirs. None of it is as large as the scores.
   // These calls, and all between them that must wait for their results.
-  std::set<const TraceCall*> waiting;
+  CallSet waiting;
 };
 
 // Whether the call takes exponentials of what may be the scores of an attention.

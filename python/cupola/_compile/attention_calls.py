@@ -104,7 +104,7 @@ def call_our_operator(node: Node, has_own_choice: bool, is_autocast: bool) -> No
         q, k, v = proxy(query), *unrepeated(proxy, node, query, key, value)
         if is_written_out and result.requires_grad:
             q, k, v = map(copied_if_updated, (q, k, v))
-        attended = attend(result, q, k, v, scoring)
+        attended, _ = attend(result, q, k, v, scoring)
         # Unlike a fused kernel, torch's own steps save neither their operands nor their result.
         attended = attended.clone() if is_written_out else attended
     replace_by(node, attended)

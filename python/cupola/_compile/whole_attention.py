@@ -50,8 +50,8 @@ def is_ours(settings: _C.Options, result: Tensor, key: Tensor, *, masks: bool, u
     return _C.takes_whole_attention(settings, result.device, result.dtype, *widths, masks, unfused, scores)
 
 
-def attend(result: Tensor, query: Any, key: Any, value: Any, scoring: Scoring) -> Any:
-    """Adds the call to Dynamo's graph. It gives a tensor like `result`, which has three or four axes."""
+def attend(result: Tensor, query: Any, key: Any, value: Any, scoring: Scoring) -> tuple[Any, Any]:
+    """Adds the call to Dynamo's graph. Gives a tensor like `result`, which has three or four axes, and the call."""
     is_flat = result.dim() == 3
     operands = [x.to(result.dtype).unsqueeze(0) if is_flat else x.to(result.dtype) for x in (query, key, value)]
     order = [axis for axis in axis_order(result) if axis < result.dim() - 1]
@@ -66,7 +66,11 @@ def attend(result: Tensor, query: Any, key: Any, value: Any, scoring: Scoring) -
         above_keys = scoring.sinks - results[1].unsqueeze(3) - results[2].unsqueeze(3) * math.log(2)
         # A sigmoid's derivative would lose its digits where the sinks take little.
         output = (output * F.softplus(above_keys).neg().exp()).to(result.dtype)
-    return output.squeeze(0) if is_flat else output
+    return output.squeeze(0) if is_flat else output, results
+
+
+def log_sum_exp_of(call: Any) -> Any:
+    return call[1] + call[2] * math.log(2)
 
 
 def copied_if_updated(operand: Any) -> Any:

@@ -20,6 +20,7 @@ from cupola._compile.dynamo_graph import (
     nodes_between,
     step_of,
     updated_memory,
+    writes_between,
 )
 from cupola._compile.fx_edits import likely_sizes
 from cupola._torch_compat import FakeTensor, memory_of
@@ -35,7 +36,7 @@ CANONICAL_NAMES = {
     **dict.fromkeys(["to", "type", "type_as", "float", "half", "bfloat16", "contiguous", "clone"], "cast"),
     **dict.fromkeys(["view", "reshape", "flatten", "unflatten"], "view"),
     **dict.fromkeys(["cat", "concat"], "cat"),
-    **{name: name for name in ("softmax", "dropout", "einsum", "tanh", "where", "baddbmm")},
+    **{name: name for name in ("softmax", "dropout", "einsum", "tanh", "where", "baddbmm", "logsumexp")},
 }
 MASKING = "add", "fill"
 MOST_STEPS = 12
@@ -74,6 +75,7 @@ class Attention:
     value: Node
     nodes: list[Node]  # From the second product back to the first.
     maxima: list[Node]  # The work on a row's maximum, whose subtraction changes no weight.
+    normaliser: Node | None  # Takes each row's log-sum-exp.
 
     @property
     def split(self) -> Sequence[Any]:
@@ -117,6 +119,7 @@ def match(last: Node) -> Attention | None:
     maxima: list[Node] = []
     sinks = None
     nodes.append(node)
+    softmax = len(nodes)
     node = _as_read(node.args[0], node)
     while (kind_of(node) == "cast" and node.args) or (not maxima and (maxima := _maximum_taken_by(node))):
         nodes.append(node)
@@ -128,7 +131,8 @@ def match(last: Node) -> Attention | None:
     if found is None or len(dropouts) > 1 or not all(isinstance(p, int | float) and 0 <= p < 1 for p in dropouts):
         return None
     scores, steps, path = found
-    attention = Attention(scores, steps, sinks, sum(dropouts), mixing.right, nodes + path, maxima)
+    normaliser = None if maxima or sinks else _normaliser_of([*nodes[softmax:], node], nodes + path)
+    attention = Attention(scores, steps, sinks, sum(dropouts), mixing.right, nodes + path, maxima, normaliser)
     return attention if _is_read_by_nothing_else(attention) and _has_plain_shapes(attention) else None
 
 
@@ -188,6 +192,15 @@ def _maximum_taken_by(node: Any) -> list[Node]:
         work.append(top.args[0])
     is_of_scores = _as_read(work[-1].args[0], top) is _as_read(node.args[0], node)
     return work if is_of_scores and _is_last_axis(argument(top, 1, "dim"), node) else []
+
+
+def _normaliser_of(final_scores: list[Node], nodes: list[Node]) -> Node | None:
+    for user in (x for node in nodes for x in node.users if kind_of(x) == "logsumexp" and x.args):
+        axes = argument(user, 1, "dim")
+        axis = axes[0] if isinstance(axes, list | tuple) and len(axes) == 1 else axes
+        if (scores := _as_read(user.args[0], user)) in final_scores and _is_last_axis(axis, scores):
+            return user
+    return None
 
 
 def _takes_values(node: Any) -> bool:
@@ -277,7 +290,10 @@ def _is_read_by_nothing_else(attention: Attention) -> bool:
     own = {*attention.nodes, *attention.maxima}
     operands = [attention.value, attention.sinks, *(x for s in attention.steps for x in (s.operand, s.condition))]
     return not any(isinstance(x, Node) and x in own for x in operands) and all(
-        user in own or _reads_only_type(user, node) or not (user.users or may_write(user) or user.op == "output")
+        user in own
+        or user is attention.normaliser
+        or _reads_only_type(user, node)
+        or not (user.users or may_write(user) or user.op == "output")
         for node in own - {attention.nodes[0]}
         for user in node.users
     )
@@ -329,4 +345,17 @@ def can_wait(attention: Attention) -> bool:
             read.update(memory_of(example(x)) for x in node.all_input_nodes)
         elif may_write(node) and updated_memory(node) in read:
             return False
-    return True
+    if not (early := early_readers_of_normaliser(attention)):
+        return True
+    return last not in early and not writes_between(early[0], last, attention.nodes)
+
+
+def early_readers_of_normaliser(attention: Attention) -> list[Node]:
+    """It, and all that needs it up to the second product, in order."""
+    last, normaliser = attention.nodes[0], attention.normaliser
+    if normaliser is None or normaliser > last:
+        return []
+    readers = [normaliser]
+    for node in nodes_between(normaliser, last.next):
+        readers += [node] if any(x in readers for x in node.all_input_nodes) else []
+    return readers

@@ -36,9 +36,18 @@ from cupola._compile.whole_attention import (
     is_copied_by_matmul,
     is_ours,
     learned_summand,
+    log_sum_exp_of,
     unexpanded,
 )
-from cupola._compile.written_forms import MASKING, Attention, Step, can_wait, is_positive, match
+from cupola._compile.written_forms import (
+    MASKING,
+    Attention,
+    Step,
+    can_wait,
+    early_readers_of_normaliser,
+    is_positive,
+    match,
+)
 from cupola._torch_compat import memory_of
 
 LEAST_GAIN = 1 / 64  # backend/fallback/attention.h explains gains.
@@ -83,7 +92,8 @@ def replace(attention: Attention, settings: _C.Options) -> None:
     key = example(product.right)
     key = key if product.right_is_transposed else key.transpose(-1, -2)
     # With a mask, the library's kernels would treat a row whose keys are all hidden in a way of their own.
-    unfused = any(x.kind not in ("mul", "div") or x.varies_by_key for x in steps) or attention.sinks is not None
+    unfused = any(x.kind not in ("mul", "div") or x.varies_by_key for x in steps)
+    unfused = unfused or attention.sinks is not None or attention.normaliser is not None
     unfused = unfused or not library_fuses(result, key, attention.dropout)
     unfused = unfused or not has_shape(key.shape[:-2], example(inside[-1]).shape[:-2])
     unfused = unfused or (result.dtype == torch.half and not all(is_positive(x.operand) for x in steps))
@@ -92,6 +102,8 @@ def replace(attention: Attention, settings: _C.Options) -> None:
     ours = is_ours(settings, result, key, masks=any(x.kind in MASKING for x in steps), unfused=unfused)
     if unfused and not ours:
         return
+    for node in reversed(early_readers_of_normaliser(attention)):
+        last.append(node)
     with inserting_before(last) as proxy:
         query, scoring = ScoringBuilder(attention, proxy).build()
         key, value = keys_and_values(attention, proxy, shares_heads=ours)
@@ -101,16 +113,29 @@ def replace(attention: Attention, settings: _C.Options) -> None:
         if ours and is_only_copied_transposed(last):
             with result.fake_mode:
                 result = result.transpose(1, 2).contiguous().transpose(1, 2)
-        fused = attend(result, query, key, value, scoring) if ours else by_library(result, query, key, value, scoring)
+        if ours:
+            fused, call = attend(result, query, key, value, scoring)
+        else:
+            fused = by_library(result, query, key, value, scoring)
         # Unlike a matmul, they save their result for the backward pass, and the program may go on to update it.
         fused = fused.clone(memory_format=torch.preserve_format if ours else torch.contiguous_format)
         fused = fused.flatten(0, 1) if result.dim() > example(last).dim() else fused
     replace_by(last, fused)
+    if attention.normaliser:
+        replace_normaliser(attention.normaliser, call)
     parts = (user for node in attention.maxima for user in node.users if not user.users)
     # One that stays is read for its shape or its dtype, and is never computed.
     for node in sorted({*inside, *attention.maxima, *parts}, reverse=True):
         if not node.users:
             node.graph.erase_node(node)
+
+
+def replace_normaliser(node: Node, call: Any) -> None:
+    values = example(node)
+    with inserting_before(node) as proxy:
+        sizes = [n if isinstance(n, int) else proxy(node.args[0]).size(axis) for axis, n in enumerate(values.shape)]
+        totals = log_sum_exp_of(call).to(values.dtype).reshape(sizes)
+    replace_by(node, totals)
 
 
 def with_split(x: Any, values: torch.Tensor, split: Sequence[Any]) -> Any:

@@ -105,9 +105,28 @@ def sinks_beside_a_fill(q, k, v, p):
     return scores.softmax(-1)[:, :, :, :-1] @ v
 
 
+def sinks_by_log_sum_exp(q, k, v, p):
+    """As Granite does."""
+    scores = q @ k.transpose(2, 3) * 0.25 + added(q, distances(q, k) < 3, -1e30)
+    share = (torch.logsumexp(scores, dim=-1) - p.view(1, -1, 1)).float().sigmoid()
+    weights = F.softmax(scores, dim=-1, dtype=torch.promote_types(q.dtype, torch.float32)).to(q.dtype)
+    return weights @ v.sin() * share.unsqueeze(-1).to(q.dtype)
+
+
+def merges_two_sets_of_keys(q, k, v, p):
+    def attend(k, v):
+        scores = q.flatten(0, 1) @ k.flatten(0, 1).mT
+        scores.mul_(p[0])
+        return scores.softmax(-1) @ v.flatten(0, 1), scores.logsumexp([2], keepdim=True)
+
+    (first, first_total), (second, second_total) = attend(k, v), attend(v, k)
+    return torch.lerp(first, second, (second_total - first_total).sigmoid())
+
+
 FORMS = [by_where, learned_fills, fills_with_zero, fills_beside_a_mask, scales_its_mask, learns_to_scale_its_bias]
 FORMS += [multiplies_by_its_mask, adds_in_its_product, ignores_its_addend, updates_in_statements]
 FORMS += [subtracts_the_maximum, has_one_key_head, sinks, sinks_beside_a_finite_mask, sinks_beside_a_fill]
+FORMS += [sinks_by_log_sum_exp, merges_two_sets_of_keys]
 
 
 def assert_as_eager(form, operands, **settings):
@@ -132,14 +151,14 @@ def test_it_is_fused_with_eagers_results(form, where):
 
 
 @pytest.mark.parametrize("where", [90, pytest.param("cuda", marks=needs_gpu)])
-@pytest.mark.parametrize("form", [fills_beside_a_mask, multiplies_by_its_mask, sinks])
+@pytest.mark.parametrize("form", [fills_beside_a_mask, multiplies_by_its_mask, sinks, sinks_by_log_sum_exp])
 def test_in_16_bits_on_a_gpu(form, where):
     with placed(where) as device:
         operands = *Sizes(1, 2, 1, 70, 135, 16).operands(device), torch.randn(2).to(device, torch.bfloat16)
         assert_as_eager(form, operands)
 
 
-@pytest.mark.parametrize("form", [adds_in_its_product, updates_in_statements, sinks])
+@pytest.mark.parametrize("form", [adds_in_its_product, updates_in_statements, sinks, sinks_by_log_sum_exp])
 def test_with_dynamic_sizes(form):
     with placed("cpu"):
         for sizes in SIZES, Sizes(2, 2, 1, 33, 40, 16, torch.float32):
@@ -172,11 +191,28 @@ def has_one_value(q, k, v, p):
     return torch.einsum("bhqk,bhkd->bhqd", (q @ k.mT + slopes(q, k)).softmax(-1), v[:, :, :1]) * p[0]
 
 
+def values_need_the_log_sum_exp(q, k, v, p):
+    scores = q @ k.mT * p[0]
+    return scores.softmax(-1) @ (v + scores.logsumexp(-1).mean())
+
+
+def log_sum_exp_before_the_mask(q, k, v, p):
+    scores = q @ k.mT * p[0]
+    total = scores.clone().logsumexp(-1, keepdim=True)
+    return (scores + slopes(q, k)).softmax(-1) @ v + total
+
+
+def log_sum_exp_of_columns(q, k, v, p):
+    scores = q @ k.mT * p[0]
+    return scores.softmax(-1) @ v + scores.mT.logsumexp(-1).mean()
+
+
+NEAR_MISSES = [updates_a_scaled_mask, widens_before_its_scale, ignores_its_dropout, ignores_a_learned_addend]
+NEAR_MISSES += [has_one_value, values_need_the_log_sum_exp, log_sum_exp_before_the_mask, log_sum_exp_of_columns]
+
+
 @pytest.mark.parametrize("trains", [False, True])
-@pytest.mark.parametrize(
-    "form",
-    [updates_a_scaled_mask, widens_before_its_scale, ignores_its_dropout, ignores_a_learned_addend, has_one_value],
-)
+@pytest.mark.parametrize("form", NEAR_MISSES)
 def test_near_misses_keep_eagers_results(form, trains):
     operands = *Sizes(2, 2, 1, 9, 11, 4, torch.float32).operands("cpu"), torch.tensor([0.7, -1.2])
     check(form, tuple(x.requires_grad_(trains) for x in operands), rtol=1e-2, atol=1e-2)
