@@ -117,8 +117,10 @@ class StripCutter {
     if (!region) return false;
     const Tensor scores = uses_->tensor(weights);
     const bool accumulates = std::ranges::any_of(region->calls, [](const StripCall& each) { return !each.queries; });
-    const int64_t count = count_of_strips(region->queries.count.evaluate(sizes_), region->width,
-                                          bytes_of(scores).evaluate(sizes_), is_on_gpu(scores), accumulates);
+    const int64_t groups = region->queries.count.evaluate(sizes_);
+    const int64_t count =
+        std::min(groups, count_of_strips(groups * region->group.evaluate(sizes_), region->width,
+                                         bytes_of(scores).evaluate(sizes_), is_on_gpu(scores), accumulates));
     if (count <= 1) return false;
     trace_.hints = sizes_;  // At the old ones, the strips may be empty.
     for (const TraceCall* call : region->waiting) {

@@ -114,7 +114,7 @@ class Growth {
     const int label = signature->operands[position][at.axis];
     const Index& size = tensors[position].size(at.axis);
     if (label == Signature::kWhole || !queries_.lie_along(tensors[position], at)) return std::nullopt;
-    StripCall found{&call};
+    StripCall found{.call = &call, .sums_the_others = signature->sums_the_others};
     for (size_t k = 0; k < tensors.size(); ++k) {
       const Signature::Labels& labels = signature->operands[k];
       const auto axis = static_cast<int>(std::ranges::find(labels, label) - labels.begin());
@@ -132,10 +132,12 @@ class Growth {
     return at && uses_.producer(x) ? queries_.axis_of(uses_.base(x), uses_.base(x), x, *at) : std::nullopt;
   }
 
+  int rank_of_first_result(Tensor x) const { return uses_.result(*uses_.producer(x)).value_or(x).rank(); }
+
   // Whether each query's part of it is computed from that query's scores.
   bool stems_from_scores(Tensor x, const std::optional<QueryAxis>& at, int depth) {
     const std::optional<QueryAxis> own = in_base(x, at);
-    if (!own || depth == 0) return false;
+    if (!own || depth == 0 || uses_.base(x).rank() != rank_of_first_result(x)) return false;
     const TraceCall& call = *uses_.producer(x);
     const std::vector<Tensor> operands = operands_of(uses_, call);
     const auto [known, is_new] = stems_.emplace(std::pair(&call, own->axis), false);
@@ -157,7 +159,7 @@ class Growth {
 
   // False if one needs all the scores.
   bool join_readers(const StripCall& each, int id) {
-    if (!is_square(each)) return true;
+    if (!is_square(each) || !each.queries_of(id)) return true;
     const Tensor base = uses_.tensor(id);
     bool have_joined = !uses_.is_output(base);
     for (const TraceCall* reader : uses_.readers(base)) {
@@ -175,7 +177,8 @@ class Growth {
     for (size_t k = 0; const Tensor x : operands_of(uses_, *each.call)) {
       StripCall::Operand& operand = each.operands[k++];
       const StripCall* source = find(uses_.producer(x));
-      operand.is_from_strip = source && source->queries && in_base(x, operand.queries) == source->queries;
+      const std::optional<QueryAxis> made = source ? source->queries_of(uses_.base(x).id) : std::nullopt;
+      operand.is_from_strip = made && in_base(x, operand.queries) == made;
     }
   }
 
@@ -213,11 +216,13 @@ void take_needed_calls(ScoreRegion& region, const Uses& uses, const Growth& grow
   CallSet needed;
   for (const TraceCall* call : ready | std::views::reverse) {
     const StripCall& each = *growth.find(call);
-    const auto reads_whole = [&](const TraceCall* reader) {
-      return !ready.contains(reader) && !reads_only_type(*reader) && !(growth.find(reader) && growth.is_square(each));
-    };
     for (const int id : call->results) {
-      if (!uses.is_output(uses.tensor(id)) && std::ranges::none_of(uses.readers(uses.tensor(id)), reads_whole))
+      const auto reads_whole = [&](const TraceCall* reader) {
+        const bool is_made_again = growth.find(reader) && growth.is_square(each) && each.queries_of(id);
+        return !ready.contains(reader) && !reads_only_type(*reader) && !is_made_again;
+      };
+      if (id < 0 ||
+          (!uses.is_output(uses.tensor(id)) && std::ranges::none_of(uses.readers(uses.tensor(id)), reads_whole)))
         continue;
       region.results.insert(id);
       needed.insert(call);
@@ -241,48 +246,70 @@ bool gather_waiting(ScoreRegion& region, const Uses& uses, int first_private) {
   });
 }
 
-// The nearest that may make the scores.
-const TraceCall* product_before(const Uses& uses, const TraceCall& call) {
+// Back from the call, nearest first. The last is a product that may make the scores, unless the list is empty.
+std::vector<const TraceCall*> calls_from_product(const Uses& uses, const TraceCall& call) {
   std::vector<const TraceCall*> sources = {&call};
   for (size_t next = 0; next < std::min<size_t>(sources.size(), kLongestChain); ++next) {
     if (is_product(*sources[next])) {
       const std::optional<Linear> linear = linear_of(uses, *sources[next]);
-      if (!linear || (is_softmax(call) && linear->left.size(-1).evaluate(uses.trace().hints) <= kWidestLinearHead))
-        return sources[next];
-      continue;
+      if (linear && !(is_softmax(call) && linear->left.size(-1).evaluate(uses.trace().hints) <= kWidestLinearHead))
+        continue;
+      sources.resize(next + 1);
+      return sources;
     }
     for (const Tensor x : operands_of(uses, *sources[next])) {
       const TraceCall* source = uses.producer(x);
       if (source && std::ranges::count(sources, source) == 0) sources.push_back(source);
     }
   }
-  return nullptr;
+  return {};
+}
+
+struct Guess {
+  QueryAxis at;
+  Index queries;
+};
+
+std::vector<Guess> guesses_for(const Uses& uses, const TraceCall& weighing, Sizes sizes) {
+  const Tensor scores = *uses.result(weighing);
+  Axes axes = all_axes(scores.rank());
+  std::ranges::stable_sort(axes, std::greater(), [&](int axis) { return scores.size(axis).evaluate(sizes); });
+  std::vector<Guess> guesses = {{{axes[0]}, scores.size(axes[0])}, {{axes[1]}, scores.size(axes[1])}};
+  const std::vector<const TraceCall*> calls = calls_from_product(uses, weighing);
+  if (calls.empty()) return guesses;
+  // The softmax may have the heads on the queries' axis.
+  guesses.push_back({{scores.rank() - 2}, uses.result(*calls.back())->size(-2)});
+  // A step may see the queries as a grid, whose rows are then kept whole.
+  for (const TraceCall* call : calls) {
+    const std::optional<Tensor> x = uses.result(*call);
+    for (int axis = 1; x && axis < x->rank() && product(x->sizes()) == product(scores.sizes()); ++axis) {
+      if (x->size(axis - 1) * x->size(axis) == scores.size(-2) && x->size(axis - 1) != 1 && x->size(axis) != 1)
+        guesses.push_back({{scores.rank() - 2, x->size(axis)}, x->size(axis - 1)});
+    }
+  }
+  return guesses;
 }
 
 }  // namespace
 
 bool may_weigh_scores(const Uses& uses, const TraceCall& call) {
   const bool weighs = is_softmax(call) || call.call.op == "aten::exp" || call.call.op == "aten::exp2";
-  return weighs && uses.result(call) && uses.result(call)->rank() > 1 && product_before(uses, call) != nullptr;
+  return weighs && uses.result(call) && uses.result(call)->rank() > 1 && !calls_from_product(uses, call).empty();
 }
 
 std::optional<ScoreRegion> find_score_region(const Uses& uses, const TraceCall& weighing, Sizes sizes,
                                              int first_private) {
-  const Tensor scores = *uses.result(weighing);
-  Axes axes = all_axes(scores.rank());
-  std::ranges::stable_sort(axes, std::greater(), [&](int axis) { return scores.size(axis).evaluate(sizes); });
-  std::vector<std::pair<int, Index>> guesses = {{axes[0], scores.size(axes[0])}, {axes[1], scores.size(axes[1])}};
-  // The softmax may have the heads on the queries' axis.
-  if (const TraceCall* product = product_before(uses, weighing))
-    guesses.emplace_back(scores.rank() - 2, uses.result(*product)->size(-2));
-  for (const auto& [axis, queries] : guesses) {
-    Growth growth(uses, scores, axis, {queries, sizes});
-    if (!growth.join(weighing, operands_of(uses, weighing).size(), {axis}) || !growth.grow()) continue;
+  for (const auto& [at, queries] : guesses_for(uses, weighing, sizes)) {
+    Growth growth(uses, *uses.result(weighing), at.axis, {queries, sizes});
+    if (!growth.join(weighing, operands_of(uses, weighing).size(), at) || !growth.grow()) continue;
     ScoreRegion region = growth.empty_region();
+    region.group = at.inner;
     take_needed_calls(region, uses, growth);
-    const bool uses_them_up =
-        std::ranges::any_of(region.calls, [&](const StripCall& x) { return x.call == &weighing; });
-    if (uses_them_up && gather_waiting(region, uses, first_private)) return region;
+    // The maximum of all the scores is a region that comes before their weighing.
+    const bool helps = std::ranges::any_of(region.calls, [&](const StripCall& x) {
+      return x.call == &weighing || (!x.queries && x.call < &weighing && !is_product(*x.call));
+    });
+    if (helps && gather_waiting(region, uses, first_private)) return region;
   }
   return std::nullopt;
 }

@@ -18,7 +18,12 @@ struct StripCall {
 
   const TraceCall* call;
   std::vector<Operand> operands;     // In the order of references_in().
-  std::optional<QueryAxis> queries;  // Of the results. With none, the strips' results are added up.
+  std::optional<QueryAxis> queries;  // Of the results. With none, the strips' results are accumulated.
+  bool sums_the_others = false;      // As in Signature.
+
+  std::optional<QueryAxis> queries_of(int result) const {
+    return sums_the_others && result != call->results.front() ? std::nullopt : queries;
+  }
 };
 
 // Work on an attention's scores, from the products that make them to those that use them up.
@@ -28,6 +33,7 @@ struct ScoreRegion {
   int64_t width = 0;             // The depth of the first product.
   std::vector<StripCall> calls;  // In order.
   std::set<int> results;         // What others read of theirs. None of it is as large as the scores.
+  Index group = 1;               // Where the queries are a grid, each of `queries` stands for so many.
   // These calls, and all between them that must wait for their results.
   CallSet waiting;
 };

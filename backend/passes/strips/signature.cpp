@@ -75,6 +75,10 @@ class Labeller {
                                         {"_log_softmax_backward_data", 2},
                                         {"cumsum", 1},
                                         {"cumprod", 1},
+                                        {"cummax", 1},
+                                        {"cummin", 1},
+                                        {"logcumsumexp", 1},
+                                        {"roll", 2},
                                         {"sort", 1},
                                         {"sort.stable", 2},
                                         {"topk", 2},
@@ -83,11 +87,25 @@ class Labeller {
                                         {"gather", 1},
                                         {"slice_scatter", 2},
                                         {"slice_backward", 2}};
-    static const NamesWithAxes reductions = {
-        {"sum.dim_IntList", 1},   {"mean.dim", 1}, {"amax", 1},           {"amin", 1},
-        {"max.dim", 1},           {"min.dim", 1},  {"argmax", 1},         {"logsumexp", 1},
-        {"any.dim", 1},           {"all.dim", 1},  {"var.correction", 1}, {"std.correction", 1},
-        {"linalg_vector_norm", 2}};
+    static const NamesWithAxes reductions = {{"sum.dim_IntList", 1},
+                                             {"mean.dim", 1},
+                                             {"amax", 1},
+                                             {"amin", 1},
+                                             {"max.dim", 1},
+                                             {"min.dim", 1},
+                                             {"argmax", 1},
+                                             {"logsumexp", 1},
+                                             {"any.dim", 1},
+                                             {"all.dim", 1},
+                                             {"var.correction", 1},
+                                             {"std.correction", 1},
+                                             {"linalg_vector_norm", 2},
+                                             {"argmin", 1},
+                                             {"prod.dim_int", 1},
+                                             {"median.dim", 1},
+                                             {"kthvalue", 2},
+                                             {"var_mean.correction", 1},
+                                             {"std_mean.correction", 1}};
     const std::string_view name = short_name(call_);
     if (operands_.empty() || (name == "native_dropout" && !constant_of(argument(1)))) return std::nullopt;
     if (is_product(call_)) return of_product();
@@ -97,14 +115,19 @@ class Labeller {
     if (name == "scatter.src" || name == "scatter.value" || name == "scatter_add")
       return of_scatter(name == "scatter_add");
     if (name == "select_scatter" || name == "select_backward") return of_placing();
-    if (name == "sum") return of_reduction(all_axes(operands_[0].rank()), true);
+    if (name == "native_layer_norm" || name == "native_layer_norm_backward") return of_layer_norm();
+    if (name == "convolution" || name == "convolution_backward") return of_convolution();
+    if (name == "index_select" || name == "index_add") return of_selection();
+    if (name == "repeat") return of_repetition();
+    if (name == "stack") return of_stack();
+    if (name == "sum" || name == "max" || name == "min") return of_reduction(all_axes(operands_[0].rank()), true);
     if (const auto found = along.find(name); found != along.end()) {
       const std::optional<Axes> axes = axes_named(argument(found->second), result_.rank());
       return axes ? std::optional(broadcasting(without(all_axes(result_.rank()), *axes))) : std::nullopt;
     }
     if (const auto found = reductions.find(name); found != reductions.end()) {
       const std::optional<Axes> axes = axes_named(argument(found->second), operands_[0].rank());
-      return axes ? of_reduction(*axes, name == "sum.dim_IntList") : std::nullopt;
+      return axes ? of_reduction(*axes, name == "sum.dim_IntList" || name == "amax" || name == "amin") : std::nullopt;
     }
     return goes_by_element(call_) ? std::optional(broadcasting(all_axes(result_.rank()))) : std::nullopt;
   }
@@ -142,6 +165,60 @@ class Labeller {
     return broadcasting(labels);
   }
 
+  bool is_backward() const { return call_.call.op.ends_with("_backward"); }
+
+  std::optional<Signature> of_layer_norm() const {
+    Labels labels = all_axes(result_.rank());
+    std::fill_n(labels.rbegin(), argument(is_backward() ? 2 : 1).get<Argument::List>()->size(), kWhole);
+    Signature signature = broadcasting(labels);
+    signature.sums_the_others = is_backward();
+    return signature;
+  }
+
+  // Along an axis where its window has one element, as when it mixes the heads.
+  std::optional<Signature> of_convolution() const {
+    const int weight = is_backward() ? 2 : 1;
+    const Shape& window = operands_.at(weight).sizes();
+    const auto is_plain = [&](int position, size_t axis, double plain) {
+      const Argument::List& given = *argument(is_backward() ? position + 1 : position).get<Argument::List>();
+      return constant_of(given.at(given.size() > 1 ? axis - 2 : 0)) == plain;
+    };
+    Labels labels(result_.rank(), kWhole);
+    for (size_t axis = 2; axis < labels.size() && labels.size() == window.size(); ++axis) {
+      const bool has_steps_of_one = is_plain(3, axis, 1) && is_plain(4, axis, 0) && is_plain(7, axis, 0);
+      if (window[axis] == 1 && has_steps_of_one) labels[axis] = static_cast<int>(axis);
+    }
+    Signature signature = broadcasting(labels);
+    for (Labels& whole : std::span(signature.operands).subspan(weight)) std::ranges::fill(whole, kWhole);
+    signature.sums_the_others = is_backward();
+    return signature;
+  }
+
+  std::optional<Signature> of_selection() const {
+    const std::optional<Axes> along = axes_named(argument(1), result_.rank());
+    if (!along) return std::nullopt;
+    Signature signature = broadcasting(without(all_axes(result_.rank()), *along));
+    std::ranges::fill(signature.operands.at(1), kWhole);
+    return signature;
+  }
+
+  std::optional<Signature> of_repetition() const {
+    Labels labels;
+    for (const Argument& times : *argument(1).get<Argument::List>())
+      labels.push_back(constant_of(times) == 1 ? static_cast<int>(labels.size()) : kWhole);
+    return broadcasting(labels);
+  }
+
+  std::optional<Signature> of_stack() const {
+    const std::optional<Axes> along = axes_named(argument(1), result_.rank());
+    if (!along) return std::nullopt;
+    Signature signature = broadcasting(without(all_axes(result_.rank()), *along));
+    Labels of_parts = signature.results;
+    std::erase(of_parts, kWhole);
+    std::ranges::fill(signature.operands, of_parts);
+    return signature;
+  }
+
   // An assignment of one number through a mask.
   std::optional<Signature> of_filling() const {
     const Argument::List& given = *argument(1).get<Argument::List>();
@@ -176,10 +253,10 @@ class Labeller {
     return signature;
   }
 
-  std::optional<Signature> of_reduction(const Axes& axes, bool is_sum) const {
+  std::optional<Signature> of_reduction(const Axes& axes, bool accumulates) const {
     if (operands_.size() != 1) return std::nullopt;
     const Labels all = all_axes(operands_[0].rank());
-    Signature signature{{is_sum && is_float(result_.dtype()) ? all : without(all, axes)}, without(all, axes)};
+    Signature signature{{accumulates && is_float(result_.dtype()) ? all : without(all, axes)}, without(all, axes)};
     if (result_.rank() < operands_[0].rank()) std::erase(signature.results, kWhole);
     return signature;
   }
@@ -217,13 +294,18 @@ class Labeller {
 }  // namespace
 
 std::optional<Signature> signature_of(const Uses& uses, const TraceCall& call) {
-  if (call.call.on_host || call.has_effects || call.results.empty()) return std::nullopt;
-  for (int position = 0; position < std::ssize(call.results); ++position) {
+  if (call.call.on_host || call.has_effects || !uses.result(call)) return std::nullopt;
+  const std::optional<Signature> signature = Labeller(uses, call, *uses.result(call)).signature();
+  for (int position = 0; signature && position < std::ssize(call.results); ++position) {
     const std::optional<Tensor> result = uses.result(call, position);
-    if (!result || !result->value->bindings.empty() || result->sizes() != uses.result(call)->sizes())
-      return std::nullopt;
+    if (result ? !result->value->bindings.empty() : !signature->sums_the_others) return std::nullopt;
   }
-  return Labeller(uses, call, *uses.result(call)).signature();
+  return signature;
+}
+
+std::string accumulator_of(const TraceCall& call) {
+  if (short_name(call).ends_with("max")) return "aten::clamp_min_.Tensor";
+  return short_name(call).ends_with("min") ? "aten::clamp_max_.Tensor" : "aten::add_.Tensor";
 }
 
 bool is_product(const TraceCall& call) {

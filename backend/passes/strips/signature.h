@@ -8,18 +8,22 @@
 namespace cupola::passes {
 
 // Names the axes of a call's tensors, as einsum does. The call can be made for a range of one label at a time, and the
-// results are then joined along that label's axis, or added up if they have none.
+// results are then joined along that label's axis, or accumulated if they have none.
 struct Signature {
   static constexpr int kWhole = -1;  // The call needs all of such an axis at once.
   using Labels = std::vector<int>;
 
   std::vector<Labels> operands;  // In the order of references_in().
-  Labels results;                // They all have one shape.
+  Labels results;
+  bool sums_the_others = false;  // Only the first result has those labels. The others are gradients of weights.
 };
 
 // Empty for a view, and for any call that is not known to work in that way. Dropout and triangles count as going by
 // element, which they do once their masks are made apart.
 std::optional<Signature> signature_of(const Uses& uses, const TraceCall& call);
+
+// The operator that takes a further range's result into the total.
+std::string accumulator_of(const TraceCall& call);
 
 bool is_product(const TraceCall& call);
 // Such a call reads nothing of its tensor but the dtype, the device and the shape.

@@ -1,5 +1,6 @@
 #include "backend/passes/strips/strips.h"
 
+#include "backend/passes/strips/signature.h"
 #include "ir/trace/builtins.h"
 
 namespace cupola::passes {
@@ -40,7 +41,7 @@ class StripEmitter {
     for (const StripCall& each : region_.calls) {
       r_.attribute_to(*each.call);
       for (const int id : each.call->results) {
-        if (region_.results.contains(id) && !adds_itself(each)) collect(r_.tensor(id), each.queries);
+        if (region_.results.contains(id) && !adds_itself(each)) collect(r_.tensor(id), each.queries_of(id));
       }
     }
   }
@@ -90,17 +91,20 @@ class StripEmitter {
     };
     for (Argument& argument : call.arguments) for_each_leaf(argument, cut);
     if (adds_itself(each)) return add_product(*r_.result(*each.call), call.arguments);
-    std::vector<Type> types;
-    for (const int id : each.call->results) {
-      const Tensor x = r_.tensor(id);
-      types.push_back(each.queries ? queries_.in_strip(x, x, *each.queries, length_).type : x.type());
-    }
+    std::vector<std::optional<Type>> types;
+    for (const int id : each.call->results)
+      types.push_back(id < 0 ? std::nullopt : std::optional(type_in_strip(r_.tensor(id), each.queries_of(id))));
+    const Type first = types.front().value();
     if (call.op == "aten::slice_backward" || call.op == "aten::select_backward")
-      call.arguments[1] = list_of(types[0].sizes);
+      call.arguments[1] = list_of(first.sizes);
     const bool adds_to_base = !each.queries && (call.op == "aten::index_put" || call.op == "aten::scatter_add");
-    if (adds_to_base && first_ != 0) call.arguments[0] = r_.emit("aten::zeros_like", {call.arguments[0]}, types[0]);
-    for (size_t k = 0; const Tensor part : r_.emit_all(call.op, call.arguments, types))
-      parts_[each.call->results[k++]] = part;
+    if (adds_to_base && first_ != 0) call.arguments[0] = r_.emit("aten::zeros_like", {call.arguments[0]}, first);
+    for (size_t k = 0; const std::optional<Tensor>& part : r_.emit_some(call.op, call.arguments, types))
+      parts_[each.call->results[k++]] = part.value_or(Tensor());
+  }
+
+  Type type_in_strip(Tensor x, const std::optional<QueryAxis>& at) const {
+    return at ? queries_.in_strip(x, x, *at, length_).type : x.type();
   }
 
   Tensor whole_of(Tensor old, DType dtype) {
@@ -128,7 +132,7 @@ class StripEmitter {
   void collect(Tensor old, const std::optional<QueryAxis>& at) {
     const Tensor part = parts_.at(old.id);
     const Tensor whole = whole_of(old, at ? old.dtype() : widened(old.dtype()));
-    if (!at) return r_.write(first_ == 0 ? "aten::copy_" : "aten::add_.Tensor", {whole, part});
+    if (!at) return r_.write(first_ == 0 ? "aten::copy_" : accumulator_of(*r_.producer(old)), {whole, part});
     const Tensor place = r_.slice(r_.view(apart(whole, *at)), at->axis + 1, first_, length_);
     r_.write("aten::copy_", {place, r_.view(taken_apart(part, *at, place.sizes()))});
   }

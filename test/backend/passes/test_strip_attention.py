@@ -108,6 +108,45 @@ def best_keys(q, k, v, table):
     return scores.masked_fill(scores < scores.topk(5).values[..., -1:], -math.inf).softmax(-1) @ v
 
 
+def mixes_heads_by_convolution(q, k, v, table):
+    return F.conv2d(q @ k.mT, table[:, :HEADS, None, None], table[:, -1]).softmax(-1) @ v
+
+
+def normalises_heads(q, k, v, table):
+    weights = F.layer_norm(q @ k.mT, (LENGTH,)).softmax(-1).permute(0, 2, 3, 1)
+    return F.layer_norm(weights, (HEADS,), table[:, 0], table[:, 1]).permute(0, 3, 1, 2) @ v
+
+
+def rearranged(q, k, v, table):
+    scores = torch.stack([q[:, head] @ k[:, head].mT for head in range(2)], 1).repeat(1, 2, 1, 1) * table[0, 0]
+    scores = scores.index_select(1, torch.arange(HEADS, device=q.device).flip(0)).roll(3, -1)
+    return (scores.logcumsumexp(-1) - scores.cummax(-1).values).softmax(-1) @ v
+
+
+def standardised(q, k, v, table):
+    scores = q @ k.mT
+    variance, mean = torch.var_mean(scores, -1, keepdim=True)
+    is_low = scores < scores.kthvalue(9, -1, keepdim=True).values
+    return ((scores - mean) * variance.rsqrt() * table[0, 0]).masked_fill(is_low, -9).softmax(-1) @ v
+
+
+def below_the_greatest(q, k, v, table):
+    scores = q @ k.mT * table[0, 0]
+    return (scores - scores.detach().max()).clamp_min(-9).softmax(-1) @ v
+
+
+def on_a_grid(q, k, v, table):
+    scores = (q @ k.mT).view(BATCH, HEADS, 16, 8, 8, 16) + q[..., :1, None].unflatten(2, (16, 8)) * table[0]
+    return scores.view(BATCH, HEADS, LENGTH, LENGTH).softmax(-1) @ v
+
+
+def assigns_to_some_queries(q, k, v, table):
+    scores = q @ k.mT * table[0, 0]
+    scores[:, :, :40, 50:] = -math.inf
+    scores[:, :, -1] *= 2
+    return scores.softmax(-1) @ v
+
+
 def unfused_library(q, k, v, table):
     with sdpa_kernel(SDPBackend.MATH):
         return F.scaled_dot_product_attention(q * table[0, 0], k, v, is_causal=True)
@@ -123,6 +162,8 @@ def checkpointed(*arguments):
 
 FORMS = [causal, by_hand, sinks, embedded, indexed, disentangled, talking_heads, differential, grouped, transposed]
 FORMS += [assigned, by_head, with_memory, best_keys, unfused_library, two_layers, checkpointed]
+FORMS += [mixes_heads_by_convolution, normalises_heads, rearranged, standardised, below_the_greatest, on_a_grid]
+FORMS += [assigns_to_some_queries]
 
 
 def largest_write(program, arguments, **settings):
@@ -249,7 +290,13 @@ def scatters_into_one_row(q, k, v, table):
     return (q @ k.mT * table[0, 0]).scatter(-1, torch.ones(BATCH, HEADS, 1, 1).long(), -9).softmax(-1) @ v
 
 
-@pytest.mark.parametrize("form", [scatters_into_one_row, returned, symmetric, normalised_twice, with_statistics])
+def convolves_across_queries(q, k, v, table):
+    return F.conv2d(q @ k.mT, table[:, :12].reshape(HEADS, HEADS, 3, 1), padding=(1, 0)).softmax(-1) @ v
+
+
+@pytest.mark.parametrize(
+    "form", [convolves_across_queries, scatters_into_one_row, returned, symmetric, normalised_twice, with_statistics]
+)
 def test_scores_that_are_read_across_queries(form):
     check(form, operands())
 
