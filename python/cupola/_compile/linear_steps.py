@@ -26,6 +26,7 @@ MOVES = (
     aten.slice_backward.default,
     aten.select_backward.default,
 )
+CUTS = aten.slice.Tensor, aten.select.int, aten.constant_pad_nd.default  # They may drop a part.
 SCALINGS = (
     *(aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar, aten.neg.default),
     *(aten.sigmoid_backward.default, aten.tanh_backward.default),
@@ -36,7 +37,7 @@ SCATTERS = aten.index_put.default, aten.index_add.default, aten.scatter_add.defa
 REDUCTIONS = *SUMS, *SCATTERS, aten.embedding_dense_backward.default, aten.unfold_backward.default
 # Where the gradient may stand among the arguments.
 POSITIONS: dict[Any, tuple[int, ...]] = dict.fromkeys(
-    (*RESHAPES, *COPIES, *MOVES, *SCALINGS, *GATES, *REDUCTIONS), (0,)
+    (*RESHAPES, *COPIES, *MOVES, *CUTS, *SCALINGS, *GATES, *REDUCTIONS), (0,)
 ) | {
     aten.add.Tensor: (0, 1),
     aten.mul.Tensor: (0, 1),
@@ -66,7 +67,7 @@ def is_linear(step: Node, gradient: Node) -> bool:
         return all(getattr(x, "dtype", None) == result.dtype and _needs_no_broadcast(x, result) for x in operands)
     if step.target is aten.where.self and not _is_zero(arguments[3 - positions[0]]):
         return False
-    if step.target is aten.masked_fill.Scalar and arguments[2] != 0:
+    if step.target in (aten.masked_fill.Scalar, aten.constant_pad_nd.default) and argument(step, 2, "value", 0) != 0:
         return False
     return step.target not in (*SCALINGS, *GATES) or _needs_no_broadcast(given, result)
 
@@ -151,7 +152,8 @@ class Transposer:
         if step.target is aten.embedding_dense_backward.default and arguments[3] != -1:
             counts = self.call(aten.unsqueeze.default, self.call(aten.ne.Scalar, arguments[1], arguments[3]), -1)
             return Destinations(places, gates=self.call(aten.mul.Tensor, self._ones_like(gradient), counts))
-        factors, gates = (x and self._moved_back(step, gradient, x) for x in (of_step.factors, of_step.gates))
+        gates = of_step.gates or (self._ones_like(step) if step.target in CUTS else None)
+        factors, gates = (x and self._moved_back(step, gradient, x) for x in (of_step.factors, gates))
         return Destinations(places, factors, gates)
 
     def gated_factors(self, found: Destinations) -> Node | None:
@@ -183,7 +185,7 @@ class Transposer:
         )
 
     def _moved_back(self, step: Node, gradient: Node, x: Node) -> Node:
-        """Gives each element of the gradient the element of `x` at the place that the step takes it to."""
+        """Gives each element of the gradient the element of `x` at the place that the step takes it to, or zero."""
         arguments: Any = step.args
         shape = self.shape_of(gradient)
         if step.target in RESHAPES:
@@ -195,6 +197,13 @@ class Transposer:
         if step.target is aten.permute.default:
             order = [axis % len(shape) for axis in arguments[1]]
             return self.call(aten.permute.default, x, [order.index(axis) for axis in range(len(shape))])
+        if step.target is aten.constant_pad_nd.default:
+            widths = [-n if isinstance(n, int) else self.call(operator.neg, n) for n in arguments[1]]
+            return self.call(step.target, x, widths)
+        if step.target in CUTS:
+            zeros = self.call(aten.zeros.default, shape, dtype=example(x).dtype, device=example(x).device)
+            place = aten.slice_scatter.default if step.target is aten.slice.Tensor else aten.select_scatter.default
+            return self.call(place, zeros, x, *arguments[1:])
         reads: dict[Any, tuple[Any, slice]] = {
             aten.t.default: (aten.t.default, slice(0)),
             aten.flip.default: (aten.flip.default, slice(1, 2)),

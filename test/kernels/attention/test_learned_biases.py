@@ -9,7 +9,17 @@ import torch.nn.functional as F
 
 import cupola
 from conftest import needs_gpu
-from kernels.attention.cases import Sizes, assert_gradients_near, attend, distances, exact, placed, places, training
+from kernels.attention.cases import (
+    Sizes,
+    assert_gradients_near,
+    attend,
+    distances,
+    exact,
+    placed,
+    places,
+    slopes,
+    training,
+)
 from python.helpers import compiled
 
 GPU = pytest.param("cuda", marks=needs_gpu)
@@ -69,6 +79,9 @@ BIASES = {
     "logarithmic": (logarithmic, (2, 2)),
     "last_rows": (last_rows, (16, 2)),
     "repeated": (lambda q, k, table: buckets(q, k, table).repeat(q.shape[0], 1, 1, 1), (16, 2)),
+    "padded": (lambda q, k, table: F.pad(buckets(q, k, table)[..., 2:, :-3], (3, 0, 0, 2), value=0.5), (16, 2)),
+    "joined": (lambda q, k, table: torch.cat([slopes(q, k)[..., :9], buckets(q, k, table)[..., 9:].exp()], 3), (16, 2)),
+    "stacked": (lambda q, k, table: torch.stack([buckets(q, k, x[:, None])[:, 0] for x in table], 1), (2, 16)),
     "triangle": (lambda *x: buckets(*x).tril(9), (16, 2)),
     "symmetric": (lambda q, k, table: (buckets(k, k, table) + buckets(k, k, table).mT)[:, :, : q.shape[2]], (16, 2)),
     "infinite_slopes": (lambda q, k, table: (buckets(q, k, table) - 0.3).relu().sqrt(), (16, 2)),
@@ -114,7 +127,7 @@ def test_nothing_has_a_number_for_each_query_and_key(name, target, ordered):
 
 
 @pytest.mark.parametrize(("where", "ordered"), WAYS[::2])
-@pytest.mark.parametrize("name", ["buckets", "on_grid", "by_time", "stored"])
+@pytest.mark.parametrize("name", ["buckets", "padded", "on_grid", "by_time", "stored"])
 def test_one_graph_serves_every_size(name, where, ordered):
     bias, shape = BIASES[name]
     with placed(where) as device:
