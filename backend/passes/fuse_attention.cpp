@@ -212,7 +212,12 @@ class Fusion {
   }
 
   Tensor operand_of(const ScoreStep& step, int position) {
-    return with_four_axes(*r_.argument(*step.call, position), r_.result(*step.call)->sizes());
+    const Tensor x = *r_.argument(*step.call, position);
+    const Shape& sizes = r_.result(*step.call)->sizes();
+    if (!step.is_reshaped || x.rank() == 0) return with_four_axes(x, x.rank() == 0 ? Shape() : sizes);
+    Shape scores = query_.sizes();
+    scores.back() = attention_.key.sizes[2];
+    return r_.reshape(r_.view(broadcast(x, sizes).value()), scores);
   }
 
   // For a tensor that broadcasts to `scores`. The axes that are taken apart in another way there are filled in.

@@ -65,7 +65,7 @@ class Matcher {
     }
     if (weights_ == weights || !call) return call;
     const std::vector<int> parts = references_in(call->call.arguments);
-    if (call->call.op != "aten::cat" || parts.size() != 2 ||
+    if (call->call.op != "aten::cat" || parts.size() != 2 || !holds_scores(*uses_.result(*call)) ||
         !names_last_axis(call->call.arguments[1], *uses_.result(*call)))
       return nullptr;
     weights_ = weights;
@@ -77,24 +77,25 @@ class Matcher {
   std::optional<Scores> scores_from(const TraceCall* call, int steps_left) const {
     call = before_copies(call);
     if (!call) return std::nullopt;
-    if (product_of(uses_, *call)) return scores_of_product(*call);
+    const bool is_reshaped = !holds_scores(*uses_.result(*call));
+    if (product_of(uses_, *call)) return is_reshaped ? std::nullopt : scores_of_product(*call);
     for (int side = 0; side < std::min<int>(3, std::ssize(call->call.arguments)) && steps_left > 0; ++side) {
       const std::optional<ScoreStep> step = step_of(*call, side);
       std::optional<Scores> scores = step ? scores_from(feeder(*call, side), steps_left - 1) : std::nullopt;
-      if (!scores) continue;
+      if (!scores || (is_reshaped && step->kind == ScoreStep::Kind::ScaleRows)) continue;
       scores->steps.push_back(*step);
+      scores->steps.back().is_reshaped = is_reshaped;
       return scores;
     }
     return std::nullopt;
   }
 
  private:
-  // The call that makes an argument, for this call and `other` alone. Only reshapes of the leading axes may lie
-  // between.
+  // The call that makes an argument, for this call and `other` alone. Only reshapes may lie between.
   const TraceCall* feeder(const TraceCall& call, Tensor x, const TraceCall* other = nullptr) const {
     const TraceCall* producer = sole_source(call, x, other);
     const Tensor base = uses_.base(x);
-    return producer && holds_scores(base) && holds_scores(x) && is_reshape(uses_, x, base) ? producer : nullptr;
+    return producer && has_all_scores(x) && is_reshape(uses_, x, base) ? producer : nullptr;
   }
 
   const TraceCall* feeder(const TraceCall& call, int position, const TraceCall* other = nullptr) const {
@@ -139,7 +140,8 @@ class Matcher {
       if (!probability) return nullptr;
       if (constant_of(call->call.arguments.at(2)) != 0) dropout = *probability;
     }
-    return call && names_last_axis(call->call.arguments.at(1), *uses_.result(*call)) ? call : nullptr;
+    const bool is_by_keys = call && holds_scores(*uses_.result(*call));
+    return is_by_keys && names_last_axis(call->call.arguments.at(1), *uses_.result(*call)) ? call : nullptr;
   }
 
   // The call that finds each row's maximum, if that is what the difference takes off.
@@ -151,8 +153,8 @@ class Matcher {
     const Tensor x = *uses_.argument(*call, 0);
     Shape rows = scores->sizes();
     rows.back() = 1;
-    const bool is_of_rows = x.sizes() == scores->sizes() && is_reshape(uses_, x, *scores) && peaks->sizes() == rows &&
-                            is_reshape(uses_, *peaks, uses_.base(*peaks)) &&
+    const bool is_of_rows = holds_scores(x) && x.sizes() == scores->sizes() && is_reshape(uses_, x, *scores) &&
+                            peaks->sizes() == rows && is_reshape(uses_, *peaks, uses_.base(*peaks)) &&
                             names_last_axis(call->call.arguments[1], x);
     return is_of_rows && constant_of(difference.call.arguments.at(2)) == 1 ? call : nullptr;
   }
@@ -169,8 +171,11 @@ class Matcher {
   }
 
   bool holds_scores(Tensor x) const {
-    return x.rank() >= 2 && x.size(-1) == weights_.size(-1) && x.size(-2) == weights_.size(-2) &&
-           product(x.sizes()) == product(weights_.sizes()) && is_float(x.dtype()) && x.place() == weights_.place();
+    return x.rank() >= 2 && x.size(-1) == weights_.size(-1) && x.size(-2) == weights_.size(-2) && has_all_scores(x);
+  }
+
+  bool has_all_scores(Tensor x) const {
+    return product(x.sizes()) == product(weights_.sizes()) && is_float(x.dtype()) && x.place() == weights_.place();
   }
 
   std::optional<Scores> scores_of_product(const TraceCall& call) const {
@@ -229,7 +234,7 @@ class Matcher {
 // The batch and the heads. The products merge them, so they are known from a step's tensor, or else the softmax.
 Shape leading_sizes(const Uses& uses, const std::vector<ScoreStep>& steps, const TraceCall& softmax) {
   const auto shows_heads = [&](const ScoreStep& step) {
-    return step.kind != ScoreStep::Kind::Scale && step.kind != ScoreStep::Kind::Tanh &&
+    return step.kind != ScoreStep::Kind::Scale && step.kind != ScoreStep::Kind::Tanh && !step.is_reshaped &&
            uses.result(*step.call)->rank() > 3;
   };
   const auto step = std::ranges::find_if(steps, shows_heads);

@@ -21,12 +21,13 @@ struct ScoreStep {
 
   Kind kind;
   const TraceCall* call;
-  // A position among the call's arguments. A tensor there broadcasts to the call's result, whose axes before the
-  // queries' make up the batch and the heads.
+  // A position among the call's arguments. A tensor there broadcasts to the call's result. That ends in the queries
+  // and the keys, unless a mask is applied to another reshape of the scores.
   int operand;
   double weight = 1;
   int condition = -1;
   bool fills_at = true;
+  bool is_reshaped = false;
 
   bool divides() const { return call->call.op.starts_with("aten::div"); }
   bool masks() const { return kind == Kind::Add || kind == Kind::Fill; }

@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from cupola import _C
 from cupola._compile.arguments import addressed_arguments, screened, updates_of
+from cupola._compile.assignments import spread_assignments
 from cupola._compile.attention_calls import adjust_attention_calls
 from cupola._compile.autograd_cache import caching
 from cupola._compile.decompositions import decomposition_table
@@ -115,6 +116,7 @@ def run_aot_autograd(
     expose_hidden_effects(graph)
     adjust_attention_calls(graph, settings)
     if dict(settings.items())["fuse_attention"] is not False:
+        spread_assignments(graph)
         fuse_attention(graph, settings)
     training = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in example_inputs)
     compiler = aot_autograd(

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import GraphModule, Node, Proxy
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.node import map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
 from cupola._torch_compat import log_usage, memory_of, was_updated
@@ -113,17 +114,36 @@ def has_shape(sizes: Sequence[Any], wanted: Sequence[Any]) -> bool:
 
 @contextlib.contextmanager
 def inserting_before(node: Node) -> Iterator[Callable[[Any], Any]]:
-    """Gives a function that wraps a node, so that what Python does with it is added to the graph."""
+    """Gives a function that wraps nodes, so that what Python does with them is added to the graph."""
     graph, previous = node.graph, node.prev
     tracer = GraphAppendingTracer(graph)
     with graph.inserting_before(node):
-        yield lambda value: Proxy(value, tracer) if isinstance(value, Node) else value
+        yield lambda value: map_arg(value, lambda x: Proxy(x, tracer))
     added = previous.next
     while added is not node:
         added.stack_trace = node.stack_trace
         # AOTAutograd caches a graph only if each object whose method it calls has this key, as Dynamo's own nodes do.
         added.meta.setdefault("example_value", None)
         added = added.next
+
+
+@contextlib.contextmanager
+def computing_before(node: Node) -> Iterator[Callable[[Any], Any]]:
+    """As inserting_before(), but the new nodes get examples. They may update only each other, except for the last."""
+    previous = node.prev
+    with inserting_before(node) as proxy:
+        yield proxy
+    *added, update = nodes_between(previous.next, node)
+    update.meta["example_value"] = example(update.args[0])
+    with example(update).fake_mode, torch.enable_grad():
+        for step in added:
+            args, kwargs = map_arg((step.args, step.kwargs), example)
+            call: Any = getattr(torch.Tensor, str(step.target)) if step.op == "call_method" else step.target
+            step.meta["example_value"] = call(*args, **kwargs)
+
+
+def sizes_of(node: Node, proxy: Callable[[Any], Any]) -> list[Any]:
+    return [n if isinstance(n, int) else proxy(node).size(axis) for axis, n in enumerate(example(node).shape)]
 
 
 def replace_by(node: Node, replacement: Proxy) -> None:

@@ -84,6 +84,9 @@ def _is_inlined(node: Node) -> bool:
         return _is_inlined(node.all_input_nodes[0])
     if not isinstance(op, OpOverload) or torch.Tag.nondeterministic_seeded in op.tags:
         return False
+    if op is aten.index_put.default:
+        *operands, value = map(example, node.all_input_nodes)
+        return len(operands) == 2 and operands[1].dtype == torch.bool and value.dim() == 0
     if op.overloadpacket in UNROLLED:
         return _elements_of(node.all_input_nodes[0]) <= MOST_UNROLLED * _elements_of(node)
     return op.is_view or torch.Tag.pointwise in op.tags or op.overloadpacket in INLINED

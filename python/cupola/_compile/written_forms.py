@@ -81,9 +81,15 @@ class Attention:
     def split(self) -> Sequence[Any]:
         """The batch and the heads, or the one axis that stands for both."""
         shapes: list[Sequence[Any]] = [example(x).shape[:-2] for x in (self.nodes[-1], self.nodes[0])]
-        by_masks = (example(step.node).shape[:-2] for step in self.steps if step.kind in MASKING)
+        by_masks = (
+            example(x.node).shape[:-2] for x in self.steps if x.kind in MASKING and not self.is_reshaped(x.node)
+        )
         shapes += (shape for shape in by_masks if shape and isinstance(shape[-1], int))
         return next((shape for shape in shapes if len(shape) == 2), shapes[0])
+
+    def is_reshaped(self, node: Node) -> bool:
+        """Whether its axes end in others than the queries and the keys, such as a picture's rows and columns."""
+        return not has_shape(example(node).shape[-2:], example(self.nodes[-1]).shape[-2:])
 
 
 def kind_of(node: Any) -> str | None:
@@ -99,18 +105,27 @@ def is_positive(operand: Any) -> bool:
     return isinstance(operand, int | float) and 0 < operand < math.inf
 
 
+def fits_dtype(fill: Any, dtype: torch.dtype) -> bool:
+    is_known = isinstance(fill, int | float) and dtype.is_floating_point
+    return is_known and (fill == -math.inf or abs(fill) <= torch.finfo(dtype).max)
+
+
+def is_made_by_product(scores: Node) -> bool:
+    return _path_to_scores(scores) is not None
+
+
 def match(last: Node) -> Attention | None:
     mixing = _product_of(last)
     if mixing is None or mixing.right_is_transposed:
         return None
     nodes, dropouts, cuts = [last], [], 0
-    node = _as_read(mixing.left, last)
+    node = as_read(mixing.left, last)
     while (kind_of(node) in ("cast", "dropout", "view") and node.args) or _drops_last_key(node):
         if kind_of(node) == "dropout" and argument(node, 2, "training", node.kwargs.get("train", True)):
             dropouts.append(argument(node, 1, "p", 0.5))
         cuts += _drops_last_key(node)
         nodes.append(node)
-        node = _as_read(node.args[0], node)
+        node = as_read(node.args[0], node)
     # The passes fuse what needs no gradient. But a reentrant checkpoint needs the same dropout with and without one.
     if not (example(last).requires_grad or any(dropouts)):
         return None
@@ -120,27 +135,27 @@ def match(last: Node) -> Attention | None:
     sinks = None
     nodes.append(node)
     softmax = len(nodes)
-    node = _as_read(node.args[0], node)
+    node = as_read(node.args[0], node)
     while (kind_of(node) == "cast" and node.args) or (not maxima and (maxima := _maximum_taken_by(node))):
         nodes.append(node)
-        node = _as_read(node.args[0], node)
+        node = as_read(node.args[0], node)
     if cuts == 1 and (parts := _scores_and_sinks(node)):
         nodes.append(node)
-        node, sinks = _as_read(parts[0], node), parts[1]
+        node, sinks = as_read(parts[0], node), parts[1]
     found = _path_to_scores(node) if cuts == (sinks is not None) else None
     if found is None or len(dropouts) > 1 or not all(isinstance(p, int | float) and 0 <= p < 1 for p in dropouts):
         return None
     scores, steps, path = found
     normaliser = None if maxima or sinks else _normaliser_of([*nodes[softmax:], node], nodes + path)
     attention = Attention(scores, steps, sinks, sum(dropouts), mixing.right, nodes + path, maxima, normaliser)
-    return attention if _is_read_by_nothing_else(attention) and _has_plain_shapes(attention) else None
+    return attention if _is_read_by_nothing_else(attention) and _has_plain_shapes(attention, path[1:]) else None
 
 
-def _as_read(operand: Any, reader: Node) -> Any:
+def as_read(operand: Any, reader: Node) -> Any:
     """A statement that updates a tensor leaves its later readers with the node from before."""
     users = [x for x in getattr(operand, "users", ()) if x < reader and x.args[:1] == (operand,) and may_write(x)]
     users = [x for x in users if memory_of(example(x)) == memory_of(example(operand))]
-    return _as_read(max(users), reader) if users else operand
+    return as_read(max(users), reader) if users else operand
 
 
 def _is_last_axis(axis: Any, node: Node) -> bool:
@@ -190,7 +205,7 @@ def _maximum_taken_by(node: Any) -> list[Node]:
         return []
     if step_of(top.args[0]) == "detach":
         work.append(top.args[0])
-    is_of_scores = _as_read(work[-1].args[0], top) is _as_read(node.args[0], node)
+    is_of_scores = as_read(work[-1].args[0], top) is as_read(node.args[0], node)
     return work if is_of_scores and _is_last_axis(argument(top, 1, "dim"), node) else []
 
 
@@ -198,7 +213,7 @@ def _normaliser_of(final_scores: list[Node], nodes: list[Node]) -> Node | None:
     for user in (x for node in nodes for x in node.users if kind_of(x) == "logsumexp" and x.args):
         axes = argument(user, 1, "dim")
         axis = axes[0] if isinstance(axes, list | tuple) and len(axes) == 1 else axes
-        if (scores := _as_read(user.args[0], user)) in final_scores and _is_last_axis(axis, scores):
+        if (scores := as_read(user.args[0], user)) in final_scores and _is_last_axis(axis, scores):
             return user
     return None
 
@@ -223,7 +238,7 @@ def _path_to_scores(node: Any, depth: int = MOST_STEPS) -> tuple[Product, list[S
         )
         return (product, steps, [node]) if is_plain and _fits(steps[0], []) else None
     for scores, step in _readings_of(node) if kind and depth > 0 else ():
-        found = _path_to_scores(_as_read(scores, node), depth - 1)
+        found = _path_to_scores(as_read(scores, node), depth - 1)
         if found and (step is None or _fits(step, found[1])):
             return found[0], [*found[1], step] if step else found[1], [node, *found[2]]
     return None
@@ -266,8 +281,7 @@ def _fits(step: Step, earlier: list[Step]) -> bool:
         return not {"tanh", *MASKING} & kinds
     if step.kind == "fill" and not isinstance(operand, torch.Tensor):
         # Eager raises for a fill that the dtype cannot hold, so that call must stay.
-        is_known = isinstance(operand, int | float) and dtype.is_floating_point
-        return is_known and (operand == -math.inf or abs(operand) <= torch.finfo(dtype).max)
+        return fits_dtype(operand, dtype)
     if step.kind in MASKING:
         return isinstance(operand, torch.Tensor)
     # In a wider dtype, a large mask would no longer swallow the scores.
@@ -299,8 +313,8 @@ def _is_read_by_nothing_else(attention: Attention) -> bool:
     )
 
 
-def _has_plain_shapes(attention: Attention) -> bool:
-    """Only axes before the queries' are reshaped, and nothing is broadcast that the kernels would have to copy."""
+def _has_plain_shapes(attention: Attention, may_be_reshaped: list[Node]) -> bool:
+    """Nothing is broadcast that the kernels would have to copy."""
     result, *inside = map(example, attention.nodes)
     scores, split = inside[-1], attention.split
     query, key, value = (example(x) for x in (attention.scores.left, attention.scores.right, attention.value))
@@ -312,6 +326,11 @@ def _has_plain_shapes(attention: Attention) -> bool:
         rows = math.prod(scores.shape[:-2]), scores.shape[-2]
         return x.dim() > 2 and any(has_shape((math.prod(x.shape[:-2]), *x.shape[-2:]), (*rows, n)) for n in keys)
 
+    def has_all_scores(node: Node) -> bool:
+        scales = (x for x in attention.steps if x.node is node and x.kind not in MASKING)
+        is_free = node in may_be_reshaped and not any(getattr(example(x.operand), "ndim", 0) for x in scales)
+        return holds_scores(example(node)) or (is_free and has_shape([example(node).numel()], [scores.numel()]))
+
     def is_split(x: torch.Tensor) -> bool:
         return has_shape(x.shape[:-2], split) or (x.dim() == 3 and isinstance(split[-1], int))
 
@@ -321,7 +340,7 @@ def _has_plain_shapes(attention: Attention) -> bool:
         and scores.dtype == result.dtype
         and all(x.is_floating_point() and x.device == scores.device for x in [*inside, query, key, value])
         and all(x.device == scores.device or x.dim() == 0 for x in others if isinstance(x, torch.Tensor))
-        and all(map(holds_scores, inside))
+        and all(map(has_all_scores, attention.nodes[1:]))
         and has_shape(inside[0].shape, (*result.shape[:-1], scores.shape[-1]))
         and has_shape(query.shape[:-2], scores.shape[:-2])
         and (key.dim(), value.dim()) == (scores.dim(), result.dim())

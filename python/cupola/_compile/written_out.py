@@ -24,6 +24,7 @@ from cupola._compile.dynamo_graph import (
     has_shape,
     inserting_before,
     replace_by,
+    sizes_of,
     step_of,
     writes_between,
 )
@@ -131,10 +132,9 @@ def replace(attention: Attention, settings: _C.Options) -> None:
 
 
 def replace_normaliser(node: Node, call: Any) -> None:
-    values = example(node)
     with inserting_before(node) as proxy:
-        sizes = [n if isinstance(n, int) else proxy(node.args[0]).size(axis) for axis, n in enumerate(values.shape)]
-        totals = log_sum_exp_of(call).to(values.dtype).reshape(sizes)
+        sizes = [*sizes_of(node.all_input_nodes[0], proxy)[:-1], 1][: example(node).dim()]
+        totals = log_sum_exp_of(call).to(example(node).dtype).reshape(sizes)
     replace_by(node, totals)
 
 
@@ -250,6 +250,7 @@ class ScoringBuilder:
         learned = [x for x in steps if getattr(example(x.operand), "requires_grad", False)]
         are_sums = all(x.kind == "add" and x.weight == 1 for x in steps)
         is_one_summand = len(learned) == 1 and are_sums and example(learned[0].operand).dim() > 0
+        is_one_summand = is_one_summand and not self.attention.is_reshaped(learned[0].node)
         if is_one_summand and has_shape(example(learned[0].node).shape[:-2], self.attention.split):
             return self.proxy(learned_summand(learned[0].operand, nodes[0], nodes))
         return self.mask if learned else None
@@ -260,13 +261,16 @@ class ScoringBuilder:
         if not getattr(values, "ndim", 0):
             return self.proxy(operand)
         tensor = self.proxy(operand) if values.requires_grad else unexpanded(self.proxy(operand))
+        if self.attention.is_reshaped(reader) and reader is not self.attention.sinks:
+            rows = (self.query.size(axis) for axis in range(len(split) + 1))
+            return tensor.expand(sizes_of(reader, self.proxy)).reshape(*rows, -1)
         # The heads stay as they are, if they have an axis in both.
         kept = 3 if len(shape) > 3 and has_shape(shape[-3:-2], split[-1:]) else 2
         if has_shape(shape[:-2], split) or values.dim() <= kept:
             return tensor
         if all(statically_known_true(size == 1) for size in values.shape[:-kept]):
             return tensor[(0,) * (values.dim() - kept)]
-        sizes = [n if isinstance(n, int) else self.proxy(reader).size(axis) for axis, n in enumerate(shape[:-kept])]
+        sizes = sizes_of(reader, self.proxy)[:-kept]
         merged = tensor.expand(*sizes, *[-1] * kept).flatten(0, len(sizes) - 1)
         return merged.unflatten(0, (-1, self.query.size(1))) if len(split) + 1 > kept else merged
 

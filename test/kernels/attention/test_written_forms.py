@@ -123,10 +123,18 @@ def merges_two_sets_of_keys(q, k, v, p):
     return torch.lerp(first, second, (second_total - first_total).sigmoid())
 
 
+def adds_by_rows_and_columns(q, k, v, p):
+    """As ViTDet and SAM do, whose queries and keys are grids."""
+    q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+    grid = q.unflatten(1, (7, 10))
+    scores = (q @ k.mT).view(-1, 7, 10, 9, 15) + grid[..., :9, None] + grid[..., None, 1:]
+    return scores.masked_fill(grid[..., :1, None] > 2, -5).view(-1, 70, 135).softmax(-1) @ v * p[0]
+
+
 FORMS = [by_where, learned_fills, fills_with_zero, fills_beside_a_mask, scales_its_mask, learns_to_scale_its_bias]
 FORMS += [multiplies_by_its_mask, adds_in_its_product, ignores_its_addend, updates_in_statements]
 FORMS += [subtracts_the_maximum, has_one_key_head, sinks, sinks_beside_a_finite_mask, sinks_beside_a_fill]
-FORMS += [sinks_by_log_sum_exp, merges_two_sets_of_keys]
+FORMS += [sinks_by_log_sum_exp, merges_two_sets_of_keys, adds_by_rows_and_columns]
 
 
 def assert_as_eager(form, operands, **settings):
@@ -207,8 +215,22 @@ def log_sum_exp_of_columns(q, k, v, p):
     return scores.softmax(-1) @ v + scores.mT.logsumexp(-1).mean()
 
 
+def scales_parts_of_rows(q, k, v, p):
+    return ((q @ k.mT).view(2, 2, 11, 9) * k[..., :1] * p[0]).view(2, 2, 9, 11).softmax(-1) @ v
+
+
+def softmax_of_another_shape(q, k, v, p):
+    return (q @ k.mT * p[0]).view(2, 2, 11, 9).softmax(-1).view(2, 2, 9, 11) @ v
+
+
+def maximum_of_another_shape(q, k, v, p):
+    scores = (q @ k.mT * p[0]).view(2, 2, 11, 9)
+    return (scores - scores.amax(-1, keepdim=True)).view(2, 2, 9, 11).softmax(-1) @ v
+
+
 NEAR_MISSES = [updates_a_scaled_mask, widens_before_its_scale, ignores_its_dropout, ignores_a_learned_addend]
 NEAR_MISSES += [has_one_value, values_need_the_log_sum_exp, log_sum_exp_before_the_mask, log_sum_exp_of_columns]
+NEAR_MISSES += [scales_parts_of_rows, softmax_of_another_shape, maximum_of_another_shape]
 
 
 @pytest.mark.parametrize("trains", [False, True])
