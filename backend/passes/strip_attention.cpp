@@ -14,10 +14,15 @@ namespace {
 // Strips of a multiple of this keep their matrices aligned.
 constexpr int64_t kQueriesInStep = 8;
 
-Shape bounds_of_strips(const Queries& queries, int64_t count) {
+int64_t step_of_strips(const Queries& queries, int64_t count) {
   int64_t step = kQueriesInStep;
   // The last strip takes what is left over.
   while (step > 1 && 2 * step * count * count > queries.count.evaluate(queries.sizes)) step /= 2;
+  return step;
+}
+
+Shape bounds_of_strips(const Queries& queries, int64_t count) {
+  const int64_t step = step_of_strips(queries, count);
   const Index length = queries.count / (step * count) * step;
   Shape bounds;
   for (int64_t strip = 0; strip < count; ++strip) bounds.push_back(length * strip);
@@ -92,7 +97,7 @@ class StripCutter {
     return count * size_of(scores.dtype());
   }
 
-  // Any number of strips is right at any size. Another plan is made once the scores are four times as large or small.
+  // Another plan is made once the scores are four times as large or small.
   bool is_large(Tensor scores) const {
     if (!scores.place().is_cpu() && !scores.place().is_cuda()) return false;
     const Index bytes = bytes_of(scores);
@@ -111,6 +116,18 @@ class StripCutter {
     return find_score_region(uses, *uses.producer(uses.tensor(weights)), sizes_, first_private_);
   }
 
+  // With too few queries, all strips but the last are empty.
+  bool suits_every_size(const ScoreRegion& region, int64_t count) const {
+    const Index spare = region.queries.count - step_of_strips(region.queries, count) * count;
+    if (spare.constant()) return true;
+    if (context_.assume && is_known_at_entry(trace_, spare)) {
+      context_.assume(spare);
+      return true;
+    }
+    return std::ranges::none_of(region.calls,
+                                [](const StripCall& each) { return needs_a_query(*each.call, !each.queries); });
+  }
+
   // Whether it changed the trace.
   bool split(int weights) {
     const std::optional<ScoreRegion> region = region_at(*uses_, weights);
@@ -121,7 +138,7 @@ class StripCutter {
     const int64_t count =
         std::min(groups, count_of_strips(groups * region->group.evaluate(sizes_), region->width,
                                          bytes_of(scores).evaluate(sizes_), is_on_gpu(scores), accumulates));
-    if (count <= 1) return false;
+    if (count <= 1 || !suits_every_size(*region, count)) return false;
     trace_.hints = sizes_;  // At the old ones, the strips may be empty.
     for (const TraceCall* call : region->waiting) {
       const Rule preparation = preparation_for(*call, *region);

@@ -304,8 +304,14 @@ std::optional<Signature> signature_of(const Uses& uses, const TraceCall& call) {
 }
 
 std::string accumulator_of(const TraceCall& call) {
-  if (short_name(call).ends_with("max")) return "aten::clamp_min_.Tensor";
-  return short_name(call).ends_with("min") ? "aten::clamp_max_.Tensor" : "aten::add_.Tensor";
+  const std::string_view name = short_name(call);
+  if (name == "max" || name == "amax") return "aten::clamp_min_.Tensor";
+  return name == "min" || name == "amin" ? "aten::clamp_max_.Tensor" : "aten::add_.Tensor";
+}
+
+bool needs_a_query(const TraceCall& call, bool accumulates) {
+  static const Names extremes = {"max", "amax", "min", "amin"};
+  return short_name(call).starts_with("convolution") || (accumulates && extremes.contains(short_name(call)));
 }
 
 bool is_product(const TraceCall& call) {

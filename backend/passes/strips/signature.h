@@ -24,6 +24,8 @@ std::optional<Signature> signature_of(const Uses& uses, const TraceCall& call);
 
 // The operator that takes a further range's result into the total.
 std::string accumulator_of(const TraceCall& call);
+// Whether it raises for an empty range.
+bool needs_a_query(const TraceCall& call, bool accumulates);
 
 bool is_product(const TraceCall& call);
 // Such a call reads nothing of its tensor but the dtype, the device and the shape.

@@ -211,6 +211,11 @@ def test_dynamic_lengths_that_start_small(form):
     assert peak_bytes(lambda: training(ours, long, gradient)) < BATCH * HEADS * 1001 * 1003 * 8 / 2
 
 
+@pytest.mark.parametrize("form", [below_the_greatest, mixes_heads_by_convolution])
+def test_as_many_scores_from_fewer_queries_than_strips(form):
+    check(form, operands(queries=201, keys=150), operands(queries=3, keys=10050), dynamic=True)
+
+
 @pytest.mark.parametrize("form", [embedded, indexed])
 def test_one_sequence_whose_bias_is_as_large_as_its_scores(form):
     arguments = operands(batch=1, queries=200, keys=210)
