@@ -197,7 +197,7 @@ class Fuser {
     const int64_t points = (kernel.rows * kernel.columns).evaluate(graph_.hints);
     std::vector<Candidate> candidates;
     for (const Buffer& buffer : kernel.buffers) {
-      if (buffer.written || buffer.by_value) continue;
+      if (buffer.written || buffer.by_value || storage_.is_running_sum[buffer.slot]) continue;
       const int64_t elements = product(graph_[buffer.slot].type.sizes).evaluate(graph_.hints);
       const int64_t bytes = elements * size_of(buffer.dtype);
       if (writer_[buffer.slot] >= 0) candidates.push_back({writer_[buffer.slot], true, bytes});

@@ -68,9 +68,10 @@ struct Demand {
 
 class Analysis {
  public:
-  Analysis(const Graph& graph, const Users& users)
+  Analysis(const Graph& graph, const Users& users, const std::vector<bool>& running_sums)
       : graph_(graph),
         users_(users),
+        running_sums_(running_sums),
         head_(graph.size()),
         demand_(graph.size()),
         expense_(graph.size()),
@@ -128,7 +129,7 @@ class Analysis {
   // An elementwise node whose users all flow into one elementwise result is computed once with it, however many
   // they are. That result is the head of its tree.
   NodeId shared_head(NodeId id) const {
-    if (!is_elementwise(graph_[id]) || users_[id].empty()) return id;
+    if (!is_elementwise(graph_[id]) || users_[id].empty() || running_sums_[id]) return id;
     const NodeId head = head_[users_[id].front()];
     const bool shared = std::ranges::all_of(users_[id], [&](NodeId user) {
       return is_elementwise(graph_[user]) && head_[user] == head && graph_[user].type.rank() == graph_[id].type.rank();
@@ -232,7 +233,7 @@ class Analysis {
     const Node& node = graph_[id];
     const Demand& demand = demand_[id];
     const Expense& expense = expense_[id];
-    if (node.is<node::Reduce, node::Scan, node::Sort, node::Scatter>()) return true;
+    if (node.is<node::Reduce, node::Scan, node::Sort, node::Scatter>() || running_sums_[id]) return true;
     if (node.is<node::Literal, node::Iota>()) return false;
     if (demand.is_attended && !node.rearranges()) return true;
     // A GPU kernel takes a CPU value as an argument, which it cannot index.
@@ -262,6 +263,7 @@ class Analysis {
 
   const Graph& graph_;
   const Users& users_;
+  const std::vector<bool>& running_sums_;
   std::vector<double> elements_;
   std::vector<bool> follows_product_;
   std::vector<NodeId> head_;
@@ -280,6 +282,8 @@ Users users_in(const Graph& graph) {
   return users;
 }
 
-std::vector<bool> worth_storing(const Graph& graph, const Users& users) { return Analysis(graph, users).decide(); }
+std::vector<bool> worth_storing(const Graph& graph, const Users& users, const std::vector<bool>& running_sums) {
+  return Analysis(graph, users, running_sums).decide();
+}
 
 }  // namespace cupola

@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "scheduler/fusion/in_place.h"
-#include "scheduler/fusion/recompute.h"
+#include "scheduler/fusion/running_sums.h"
 
 namespace cupola {
 namespace {
@@ -29,10 +29,11 @@ std::vector<NodeId> owners_in(const Graph& graph) {
 
 Storage choose_storage(const Graph& graph) {
   const Users users = users_in(graph);
-  std::vector<bool> stored = worth_storing(graph, users);
+  const std::vector<bool> running_sums = running_sums_in(graph, users);
+  std::vector<bool> stored = worth_storing(graph, users, running_sums);
   const std::vector<bool> in_place = scatters_in_place(graph, users, stored);
   Storage storage{std::vector<NodeId>(graph.size(), kNoNode), std::vector<std::optional<Shape>>(graph.size()),
-                  owners_in(graph)};
+                  owners_in(graph), running_sums};
   std::vector<bool> returned(graph.size());
   std::vector<bool> mutated(graph.size());
   for (const NodeId id : references_in(graph.outputs)) returned[storage.owner[id]] = true;

@@ -15,6 +15,7 @@ struct Storage {
   std::vector<std::optional<Shape>> strides;
   // For each slot: the slot that owns the memory, which is another one for a view.
   std::vector<NodeId> owner;
+  std::vector<bool> is_running_sum;  // Its kernel must not wait for its reader's.
 
   bool is_stored(NodeId id) const { return slot_of[id] != kNoNode; }
 };

@@ -75,7 +75,8 @@ def save_between_checkpoints(joint: Graph) -> None:
         if policy not in (None, *RECOMPUTED):
             continue
         stems_from[node] = own or set().union(*(stems_from[x] for x in node.all_input_nodes))
-        may_be_saved = isinstance(example(node), torch.Tensor) and (own or policy is None)
+        is_ours_to_recompute = policy and not own  # As a mask is, which several checkpoints may share.
+        may_be_saved = isinstance(example(node), torch.Tensor) and not is_ours_to_recompute
         if may_be_saved and any(other and stems_from[node] - other for other in map(_checkpoint_of, node.users)):
             _save_alias_of(node)
 

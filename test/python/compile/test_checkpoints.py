@@ -104,6 +104,18 @@ def test_checkpoints_are_recomputed_one_at_a_time(name, device):
     assert peak_of(compiled(model)) <= 1.25 * peak_of(model)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_chunks_that_share_a_weight_do_not_keep_all_its_gradients(dtype, device):
+    def model(x, weight):
+        return sum(checkpointed(lambda part: (part @ weight).sin().float().sum())(part) for part in x.chunk(24))
+
+    arguments = [(torch.randn(rows, 1024) / 32).to(device, dtype).requires_grad_() for rows in (96, 1024)]
+    ours = compiled(model)
+    mine, eagers = (torch.autograd.grad(each(*arguments), arguments[1])[0].float() for each in (ours, model))
+    assert (mine - eagers).norm() <= 4 * torch.finfo(dtype).eps * eagers.norm()
+    assert peak_bytes(lambda: ours(*arguments).backward(), device) <= 7 * arguments[1].nbytes
+
+
 def test_a_memory_budget_of_zero_does_not_draw_again():
     x = (torch.rand(300) / 2 + 0.1).requires_grad_()
     with torch._functorch.config.patch(activation_memory_budget=0):
