@@ -295,7 +295,7 @@ class Labeller {
 
 std::optional<Signature> signature_of(const Uses& uses, const TraceCall& call) {
   if (call.call.on_host || call.has_effects || !uses.result(call)) return std::nullopt;
-  const std::optional<Signature> signature = Labeller(uses, call, *uses.result(call)).signature();
+  std::optional<Signature> signature = Labeller(uses, call, *uses.result(call)).signature();
   for (int position = 0; signature && position < std::ssize(call.results); ++position) {
     const std::optional<Tensor> result = uses.result(call, position);
     if (result ? !result->value->bindings.empty() : !signature->sums_the_others) return std::nullopt;

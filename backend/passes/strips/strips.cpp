@@ -92,6 +92,7 @@ class StripEmitter {
     for (Argument& argument : call.arguments) for_each_leaf(argument, cut);
     if (adds_itself(each)) return add_product(*r_.result(*each.call), call.arguments);
     std::vector<std::optional<Type>> types;
+    types.reserve(each.call->results.size());
     for (const int id : each.call->results)
       types.push_back(id < 0 ? std::nullopt : std::optional(type_in_strip(r_.tensor(id), each.queries_of(id))));
     const Type first = types.front().value();

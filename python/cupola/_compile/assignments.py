@@ -17,6 +17,7 @@ from cupola._compile.dynamo_graph import (
     graphs_in,
     has_shape,
     nodes_between,
+    reads_reshaped,
     sizes_of,
     step_of,
     writes_between,
@@ -26,8 +27,6 @@ from cupola._torch_compat import memory_of
 
 WHOLE = slice(None)
 MASK_DTYPES = torch.bool, torch.uint8
-# For each step that may change a part: the number that it leaves alone, and the method that applies the change.
-CHANGES = {"add": (0, "add_"), "sub": (0, "add_"), "mul": (1, "mul_")}
 
 Box = list[tuple[int, Any]]  # An integer or a slice for some axes, from the last.
 
@@ -46,12 +45,14 @@ def _spread_fill(node: Node) -> bool:
     if node.users or len(values) != 1 or not isinstance(view, Node) or not fits_dtype(values[0], example(view).dtype):
         return False
     if step_of(view) == "getitem" and _box_of(*view.args) is not None:
-        return _spread(node, *view.args, values[0])
+        is_spread = _spread(node, view.args[0], view.args[1], values[0])
+        _erase_unused([view])
+        return is_spread
     if step_of(view) != "diagonal" or not _are_scores(scores := view.all_input_nodes[0], node):
         return False
     offset, *axes = (argument(view, *x) for x in ((1, "offset", 0), (2, "dim1", 0), (3, "dim2", 1)))
     rank = example(scores).dim()
-    if [x % rank for x in axes] != [rank - 2, rank - 1]:
+    if axes[0] not in (-2, rank - 2) or axes[1] not in (-1, rank - 1) or reads_reshaped([view]):
         return False
     with computing_before(node) as proxy:
         rows, columns = (_new(scores, proxy, torch.arange, n) for n in sizes_of(scores, proxy)[-2:])
@@ -61,23 +62,24 @@ def _spread_fill(node: Node) -> bool:
 
 
 def _spread(node: Node, scores: Any, index: Any, value: Any) -> bool:
-    if not _are_scores(scores, node):
+    if not _are_scores(scores, node) or reads_reshaped([node, *scores.users]):
         return False
     box = _box_of(scores, index)
     if fits_dtype(value, example(scores).dtype):
         with computing_before(node) as proxy:
             proxy(scores).masked_fill_(_marks(scores, index, proxy), value)
-        _erase_unused([*(x for x in node.all_input_nodes[:1] if x is not scores), node])
+        _erase_unused([node])
         return True
     if box is None or not (path := _changes_of_part(value, scores, index, node)):
         return False
-    (neutral, method), values = next(CHANGES[k] for k in map(kind_of, path) if k in CHANGES), example(scores)
+    neutral, method = (1, "mul_") if "mul" in map(kind_of, path) else (0, "add_")
+    wide = torch.promote_types(example(scores).dtype, torch.float32)  # A factor alone may overflow 16 bits.
     with computing_before(node) as proxy:
-        whole = _new(scores, proxy, torch.full, sizes_of(scores, proxy), neutral, dtype=values.dtype)
+        whole = _new(scores, proxy, torch.full, sizes_of(scores, proxy), neutral, dtype=wide)
         copies = {path[0]: whole[proxy(index)].clone(memory_format=torch.contiguous_format).node}
         for step in path[1:]:
             copies[step] = node.graph.node_copy(step, lambda x: copies.get(x, x))
-        getattr(proxy(scores), method)(_placed(whole, proxy(box), proxy(copies[value]).to(values.dtype)))
+        getattr(proxy(scores), method)(_placed(whole, proxy(box), proxy(copies[value])))
     _erase_unused([*path, node])
     return True
 
@@ -105,9 +107,15 @@ def _box_of(tensor: Any, index: Any) -> Box | None:
         entries[at : at + 1] = [WHOLE] * (example(tensor).dim() - len(entries) + 1)
     bounds = (x for entry in entries if isinstance(entry, slice) for x in (entry.start, entry.stop, entry.step))
     numbers = [*(x for x in bounds if x is not None), *(x for x in entries if not isinstance(x, slice))]
-    if any(type(example(x)) not in (int, torch.SymInt) for x in numbers):
+    if not all(map(_is_known, numbers)):
         return None
     return [(axis, entry) for axis, entry in reversed(list(enumerate(entries))) if entry != WHOLE]
+
+
+def _is_known(bound: Any) -> bool:
+    """A slice by one that data gives has a size of its own, which a second slice would not share."""
+    value = example(bound)
+    return type(value) is int or (isinstance(value, torch.SymInt) and value.node.hint is not None)
 
 
 def _new(like: Node, proxy: Any, factory: Any, *args: Any, **options: Any) -> Any:
@@ -142,8 +150,10 @@ def _changes_of_part(value: Any, scores: Node, index: Any, assignment: Node) -> 
         if len(steps) != 1 or not _takes_first(steps[0], path[-1]):
             return []
         path += steps
-    kinds = {CHANGES[kind] for kind in map(kind_of, path) if kind in CHANGES}
-    if len(kinds) != 1 or len(value.users) != 1 or not has_shape(example(value).shape, example(path[0]).shape):
+    kinds = set(map(kind_of, path[1:])) - {"view"}
+    if not kinds or ("mul" in kinds and len(kinds) > 1) or reads_reshaped(path):
+        return []
+    if len(value.users) != 1 or not has_shape(example(value).shape, example(path[0]).shape):
         return []
     others = {x for step in nodes_between(path[0].next, assignment) for x in step.all_input_nodes} - {*path}
     is_apart = all(memory_of(example(x)) != memory_of(example(scores)) for x in others)
@@ -152,7 +162,7 @@ def _changes_of_part(value: Any, scores: Node, index: Any, assignment: Node) -> 
 
 def _takes_first(step: Node, part: Node) -> bool:
     is_plain = step.args[:1] == (part,) and part not in step.args[1:] and not step.kwargs
-    return is_plain and kind_of(step) in ("view", *CHANGES) and example(step).dtype == example(part).dtype
+    return is_plain and kind_of(step) in ("view", "add", "sub", "mul") and example(step).dtype == example(part).dtype
 
 
 def _placed(whole: Any, box: Box, part: Any) -> Any:

@@ -1,6 +1,7 @@
 """Reads and edits Dynamo's graphs, whose nodes are Python's calls as the user wrote them."""
 
 import contextlib
+import functools
 import operator
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -20,6 +21,17 @@ FUNCTIONAL = {"torch.nn.functional", "torch._C._nn"}
 MODULES = {"torch", "torch.functional", "_operator", *FUNCTIONAL}
 # Newer versions of Dynamo record `x.T` and its kin as these, and older ones as `getattr`.
 TRANSPOSES = torch.ops.aten.numpy_T, torch.ops.aten.mT, torch.ops.aten.matrix_H, torch.ops.aten.mH
+RESHAPING = (
+    "t_",
+    "transpose_",
+    "swapaxes_",
+    "swapdims_",
+    "squeeze_",
+    "unsqueeze_",
+    "resize_",
+    "resize_as_",
+    "as_strided_",
+)
 # Their names and modules would suggest otherwise.
 ONLY_READ = operator.or_, operator.and_, operator.not_, getattr, log_usage, *TRANSPOSES
 
@@ -108,6 +120,13 @@ def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
     return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
 
 
+def reads_reshaped(nodes: Sequence[Node]) -> bool:
+    """Whether a call changes the shape of one of their operands in place. Its example shows only the last shape."""
+    calls = (call for name in RESHAPING for call in nodes[0].graph.find_nodes(op="call_method", target=name))
+    reshaped = {id(example(call.args[0])) for call in calls}
+    return any(id(example(x)) in reshaped for node in nodes for x in node.all_input_nodes)
+
+
 def has_shape(sizes: Sequence[Any], wanted: Sequence[Any]) -> bool:
     return len(sizes) == len(wanted) and statically_known_true(sym_eq(tuple(sizes), tuple(wanted)))
 
@@ -117,8 +136,9 @@ def inserting_before(node: Node) -> Iterator[Callable[[Any], Any]]:
     """Gives a function that wraps nodes, so that what Python does with them is added to the graph."""
     graph, previous = node.graph, node.prev
     tracer = GraphAppendingTracer(graph)
+    wrap: Any = functools.partial(Proxy, tracer=tracer)
     with graph.inserting_before(node):
-        yield lambda value: map_arg(value, lambda x: Proxy(x, tracer))
+        yield lambda value: map_arg(value, wrap)
     added = previous.next
     while added is not node:
         added.stack_trace = node.stack_trace
@@ -136,7 +156,7 @@ def computing_before(node: Node) -> Iterator[Callable[[Any], Any]]:
     *added, update = nodes_between(previous.next, node)
     update.meta["example_value"] = example(update.args[0])
     with example(update).fake_mode, torch.enable_grad():
-        for step in added:
+        for step in (x for x in added if x.target is not operator.setitem):
             args, kwargs = map_arg((step.args, step.kwargs), example)
             call: Any = getattr(torch.Tensor, str(step.target)) if step.op == "call_method" else step.target
             step.meta["example_value"] = call(*args, **kwargs)

@@ -18,6 +18,7 @@ from cupola._compile.dynamo_graph import (
     may_write,
     name_of,
     nodes_between,
+    reads_reshaped,
     step_of,
     updated_memory,
     writes_between,
@@ -148,7 +149,8 @@ def match(last: Node) -> Attention | None:
     scores, steps, path = found
     normaliser = None if maxima or sinks else _normaliser_of([*nodes[softmax:], node], nodes + path)
     attention = Attention(scores, steps, sinks, sum(dropouts), mixing.right, nodes + path, maxima, normaliser)
-    return attention if _is_read_by_nothing_else(attention) and _has_plain_shapes(attention, path[1:]) else None
+    is_plain = _is_read_by_nothing_else(attention) and not reads_reshaped(attention.nodes)
+    return attention if is_plain and _has_plain_shapes(attention, path[1:]) else None
 
 
 def as_read(operand: Any, reader: Node) -> Any:

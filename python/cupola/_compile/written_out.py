@@ -135,6 +135,7 @@ def replace_normaliser(node: Node, call: Any) -> None:
     with inserting_before(node) as proxy:
         sizes = [*sizes_of(node.all_input_nodes[0], proxy)[:-1], 1][: example(node).dim()]
         totals = log_sum_exp_of(call).to(example(node).dtype).reshape(sizes)
+        totals = totals if example(node).requires_grad else totals.detach()
     replace_by(node, totals)
 
 

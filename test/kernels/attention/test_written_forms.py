@@ -301,6 +301,21 @@ def test_dropout_draws_alike_with_and_without_gradients(form):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.parametrize("trains", [False, True])
+def test_the_log_sum_exp_of_hidden_scores_that_need_no_gradient(trains):
+    def program(q, k, v, bias):
+        scores = q @ k.mT + bias
+        return scores.softmax(-1) @ v, scores.logsumexp(-1)
+
+    q, k, v = SIZES.operands("cpu")
+    bias = torch.zeros(70, 135)
+    bias[0] = -math.inf
+    with placed("cpu"):
+        totals = compiled(program)(q, k, v.requires_grad_(trains), bias)[1]
+    assert not totals.requires_grad
+    torch.testing.assert_close(totals, program(q, k, v, bias)[1])
+
+
 def test_decoding_beside_sinks_copies_no_keys():
     with placed(90):
         report = cupola.explain(sinks, (*Sizes(3, 2, 1, 1, 135, 16).operands("cpu"), torch.randn(2).bfloat16()))

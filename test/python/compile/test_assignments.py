@@ -108,3 +108,41 @@ def adds_twice_to_one_row(scores, far, table):
 )
 def test_other_assignments_keep_eagers_results(assign):
     check(attention(assign), operands(), rtol=1e-4, atol=1e-4)
+
+
+def hides_beyond_lengths(q, k, v, lengths):
+    scores = q @ k.mT
+    scores[0, :, :, lengths[0] :] = -math.inf
+    scores[..., lengths[1].item() :] = -9
+    return scores.softmax(-1) @ v
+
+
+def reshapes_afterwards(q, k, v, lengths):
+    scores, bias = q @ k.mT, k[0, 0, 1:, 0] * 2
+    scores[..., 1:] += bias
+    whole = k[0, 0, :, 1] * 2
+    result = (scores + whole).softmax(-1) @ v
+    return result, bias.unsqueeze_(1), whole.unsqueeze_(1)
+
+
+def transposes_afterwards(q, k, v, lengths):
+    scores = k @ q.mT
+    scores[..., :3] = -9
+    return scores.transpose_(-1, -2).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("program", [hides_beyond_lengths, reshapes_afterwards, transposes_afterwards])
+def test_shapes_that_the_graph_does_not_show(program, trains):
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        check(program, (*operands(trains=trains)[:3], torch.tensor([50, 90])), rtol=1e-4, atol=1e-4)
+
+
+def test_a_factor_that_16_bits_cannot_hold():
+    def program(q, k, v):
+        scores = (q / 300) @ (k / 300).mT
+        scores[..., 1:] *= 1e5
+        return scores.softmax(-1) @ v
+
+    operands = Sizes(2, 2, 1, 9, 11, 8, torch.float16).operands("cpu")
+    check(program, tuple(operands), rtol=0.03, atol=0.03)
