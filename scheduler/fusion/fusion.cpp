@@ -69,7 +69,7 @@ class Fuser {
     // Last, because a row kernel has fewer partners to choose from.
     for (const auto& [first, second, reason] : refused_) try_to_fuse_by_rows(tasks_.find(first), tasks_.find(second));
     for (auto& [first, second, reason] : refused_) try_to_carry_totals(tasks_.find(first), tasks_.find(second), reason);
-    fuse_into_matmuls(tasks_, matmuls_, {graph_, storage_.owner, target_at_}, refused_);
+    fuse_into_matmuls(tasks_, matmuls_, {graph_, storage_.owner, storage_.is_running_sum, target_at_}, refused_);
     for (const auto& [first, second, reason] : refused_) try_to_scatter_rows(tasks_.find(first), tasks_.find(second));
     for (const auto& [first, second, reason] : refused_) try_to_share_a_launch(tasks_.find(first), tasks_.find(second));
     Fused fused{{}, final_refusals()};

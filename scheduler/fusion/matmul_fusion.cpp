@@ -61,7 +61,8 @@ class MatmulFuser {
     if (!tasks_[reader].kernel) return false;
     const std::vector<Buffer>& read = body_of(*tasks_[reader].kernel).buffers;
     return std::ranges::any_of(body_of(*tasks_[producer].kernel).buffers, [&](const Buffer& buffer) {
-      return buffer.written && std::ranges::count(read, buffer.slot, &Buffer::slot) > 0;
+      return buffer.written && !context_.is_running_sum[buffer.slot] &&
+             std::ranges::count(read, buffer.slot, &Buffer::slot) > 0;
     });
   }
 

@@ -11,6 +11,7 @@ namespace cupola {
 struct MatmulContext {
   const Graph& graph;
   const std::vector<NodeId>& owner;  // Storage::owner.
+  const std::vector<bool>& is_running_sum;
   const TargetAt& target_at;
 };
 

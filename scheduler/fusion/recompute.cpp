@@ -16,6 +16,8 @@ constexpr double kLargestExpression = 400;
 constexpr double kSmallOperand = 32;
 // Instructions that an element can spend twice and still wait for memory.
 constexpr double kCheap = 14;
+// And those that take no longer than writing it and reading it back.
+constexpr double kCheaperThanStoring = 56;
 // Reading again may cost this much more than reading a stored copy, which also has to be written.
 constexpr double kRereadAllowance = 1.25;
 // Every block of a matmul computes its activation again: this many instructions for a column hide behind the weight's.
@@ -72,10 +74,12 @@ class Analysis {
       : graph_(graph),
         users_(users),
         running_sums_(running_sums),
+        calls_before_(calls_before_each(graph)),
         head_(graph.size()),
         demand_(graph.size()),
         expense_(graph.size()),
-        reach_(graph.size()) {
+        reach_(graph.size()),
+        stored_(graph.size()) {
     for (const Node& node : graph.nodes) {
       double count = 1;
       for (const Index& size : node.type.sizes) count *= static_cast<double>(size.evaluate(graph.hints));
@@ -93,7 +97,6 @@ class Analysis {
   }
 
   std::vector<bool> decide() {
-    std::vector<bool> stored(graph_.size());
     std::set<std::pair<NodeId, NodeId>> counted;
     for (NodeId id = 0; id < graph_.size(); ++id) {
       const Node& node = graph_[id];
@@ -103,24 +106,25 @@ class Analysis {
         for (const NodeId operand : node.operands) {
           if (head_[operand] == head_[id] || !counted.emplace(head_[id], operand).second) continue;
           if (!graph_[operand].is_never_stored && (overflows(head_[id], operand) || tangles(node, operand))) {
-            stored[operand] = true;
+            stored_[operand] = true;
             expense_[operand] = {0, 1, bytes_of(operand)};
             reach_[operand] = {};
           }
           add_operand(id, operand);
         }
         Reach reach = reach_of(node);
-        stored[id] = head_[id] == id && !node.is_never_stored && (reach.size > kLargestCoordinates || should_store(id));
-        if (!stored[id]) reach_[id] = std::move(reach);
+        stored_[id] =
+            head_[id] == id && !node.is_never_stored && (reach.size > kLargestCoordinates || should_store(id));
+        if (!stored_[id]) reach_[id] = std::move(reach);
       }
       // Work on these results can join the kernel that makes them.
       const bool reduces =
           node.is<node::Reduce, node::Sort>() || (node.is<node::Matmul>() && !node.as<node::Matmul>().library);
       const bool follows = node.is<node::View>() ? follows_product_[id] && expense_[node.operands[0]].follows_reduction
                                                  : reduces || (!node.in_memory() && expense_[id].reads_reduction);
-      if (node.in_memory() || stored[id]) expense_[id] = {0, 1, bytes_of(id), reduces, follows};
+      if (node.in_memory() || stored_[id]) expense_[id] = {0, 1, bytes_of(id), reduces, follows};
     }
-    return stored;
+    return stored_;
   }
 
  private:
@@ -229,6 +233,22 @@ class Analysis {
     total.follows_reduction |= part.follows_reduction;
   }
 
+  // Whether its last reader follows a call, and reads all that it is made from in any case. So it is with an activation
+  // that a checkpoint recomputes, and its derivative.
+  bool is_at_hand_later(NodeId id) const {
+    const NodeId later = head_[users_[id].back()];
+    if (calls_before_[users_[id].front()] == calls_before_[users_[id].back()]) return false;
+    std::set<NodeId> pending = {id};
+    while (!pending.empty()) {
+      const NodeId each = pending.extract(std::prev(pending.end())).value();
+      const auto is_later = [&](NodeId user) { return head_[user] == later; };
+      if (graph_[each].is<node::Literal>() || (each != id && std::ranges::any_of(users_[each], is_later))) continue;
+      if (!is_elementwise(graph_[each]) || stored_[each]) return false;
+      pending.insert(graph_[each].operands.begin(), graph_[each].operands.end());
+    }
+    return true;
+  }
+
   bool should_store(NodeId id) const {
     const Node& node = graph_[id];
     const Demand& demand = demand_[id];
@@ -252,6 +272,7 @@ class Analysis {
     if (demand.needs_memory) return !cheap || expense.bytes >= bytes_of(id);
     const double repeats = demand.elements / elements_[id];
     if (repeats <= 1) return demand.paths > 1 && expense.scalars * demand.paths > kLargestTree;
+    if (repeats <= 2 && expense.instructions <= kCheaperThanStoring && is_at_hand_later(id)) return false;
     // An epilogue would wait for the index and then for the row, again for each head, as in a rotary table's look-up.
     const bool gathers_many = node.is<node::Reindex>() && elements_[id] >= kFewestGatheredAhead;
     if (gathers_many && demand.meets_product && repeats >= 8) return true;
@@ -264,12 +285,14 @@ class Analysis {
   const Graph& graph_;
   const Users& users_;
   const std::vector<bool>& running_sums_;
+  std::vector<int> calls_before_;
   std::vector<double> elements_;
   std::vector<bool> follows_product_;
   std::vector<NodeId> head_;
   std::vector<Demand> demand_;
   std::vector<Expense> expense_;
   std::vector<Reach> reach_;
+  std::vector<bool> stored_;
 };
 
 }  // namespace
@@ -280,6 +303,13 @@ Users users_in(const Graph& graph) {
     for (const NodeId operand : graph[id].operands) users[operand].push_back(id);
   }
   return users;
+}
+
+std::vector<int> calls_before_each(const Graph& graph) {
+  std::vector<int> calls(graph.size());
+  for (NodeId id = 1; id < graph.size(); ++id)
+    calls[id] = calls[id - 1] + (graph[id - 1].is<node::Call, node::Matmul, node::Attention>() ? 1 : 0);
+  return calls;
 }
 
 std::vector<bool> worth_storing(const Graph& graph, const Users& users, const std::vector<bool>& running_sums) {

@@ -10,6 +10,8 @@ namespace cupola {
 using Users = std::vector<std::vector<NodeId>>;
 
 Users users_in(const Graph& graph);
+// Matmuls and attention count as calls.
+std::vector<int> calls_before_each(const Graph& graph);
 
 // Marks the computed nodes that must be stored, or are cheaper to store than to compute in every reader.
 std::vector<bool> worth_storing(const Graph& graph, const Users& users, const std::vector<bool>& running_sums);

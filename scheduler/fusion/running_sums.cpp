@@ -23,9 +23,7 @@ bool is_added_to(const Graph& graph, const Users& users, NodeId id) {
 }  // namespace
 
 std::vector<bool> running_sums_in(const Graph& graph, const Users& users) {
-  std::vector<int> calls_before(graph.size());
-  for (NodeId id = 1; id < graph.size(); ++id)
-    calls_before[id] = calls_before[id - 1] + (graph[id - 1].is<node::Call, node::Matmul, node::Attention>() ? 1 : 0);
+  const std::vector<int> calls_before = calls_before_each(graph);
   std::vector<bool> marked(graph.size());
   std::vector<int64_t> held(graph.size());  // The memory that stays alive only until the value is computed.
   for (NodeId id = 0; id < graph.size(); ++id) {

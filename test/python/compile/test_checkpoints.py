@@ -104,16 +104,31 @@ def test_checkpoints_are_recomputed_one_at_a_time(name, device):
     assert peak_of(compiled(model)) <= 1.25 * peak_of(model)
 
 
+def in_chunks(x, weight):
+    return sum(checkpointed(lambda part: (part @ weight).sin().float().sum())(part) for part in x.chunk(24))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_chunks_that_share_a_weight_do_not_keep_all_its_gradients(dtype, device):
-    def model(x, weight):
-        return sum(checkpointed(lambda part: (part @ weight).sin().float().sum())(part) for part in x.chunk(24))
-
     arguments = [(torch.randn(rows, 1024) / 32).to(device, dtype).requires_grad_() for rows in (96, 1024)]
-    ours = compiled(model)
-    mine, eagers = (torch.autograd.grad(each(*arguments), arguments[1])[0].float() for each in (ours, model))
+    ours = compiled(in_chunks)
+    mine, eagers = (torch.autograd.grad(each(*arguments), arguments[1])[0].float() for each in (ours, in_chunks))
     assert (mine - eagers).norm() <= 4 * torch.finfo(dtype).eps * eagers.norm()
     assert peak_bytes(lambda: ours(*arguments).backward(), device) <= 7 * arguments[1].nbytes
+
+
+def test_no_matmul_takes_a_whole_running_sum_as_its_epilogue():
+    arguments = [torch.randn(rows, 1024).bfloat16().requires_grad_() for rows in (96, 1024)]
+    steps = cupola.explain(in_chunks, arguments, backward=True, target="sm_90").steps
+    assert max(len(step.reads) for step in steps if step.kind == "matmul") <= 8
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_recomputed_activation_stores_nothing_for_its_derivative(dtype):
+    arguments = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in ((4096, 64), (64, 256), (256, 64))]
+    steps = cupola.explain(checkpointed(expanding), arguments, backward=True, target="sm_90").steps
+    wide = [x for step in steps for x in step.writes if x.endswith("[4096, 256]")]
+    assert len(wide) == (6 if dtype == torch.float32 else 3)
 
 
 def test_a_memory_budget_of_zero_does_not_draw_again():
