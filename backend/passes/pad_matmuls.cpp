@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 
+#include "backend/lowering/attention/attention.h"
 #include "backend/passes/passes.h"
 #include "backend/passes/toolkit/rewriter.h"
 
@@ -23,60 +24,90 @@ struct Matmul {
 
 // What is added to each size of an [m, k] by [k, n] product.
 struct Gaps {
-  int64_t m;
-  int64_t k;
-  int64_t n;
+  Index m;
+  Index k;
+  Index n;
 };
 
 std::optional<Matmul> half_matmul_on_gpu(const Uses& uses, const TraceCall& call) {
   const bool has_bias = call.call.op == "aten::addmm";
-  if (!has_bias && call.call.op != "aten::mm" && call.call.op != "aten::mm.dtype") return std::nullopt;
+  const int rank = call.call.op == "aten::bmm" ? 3 : 2;
+  if (!has_bias && rank == 2 && call.call.op != "aten::mm" && call.call.op != "aten::mm.dtype") return std::nullopt;
   const std::optional<Tensor> bias = has_bias ? uses.argument(call, 0) : std::nullopt;
   const std::optional<Tensor> left = uses.argument(call, has_bias ? 1 : 0);
   const std::optional<Tensor> right = uses.argument(call, has_bias ? 2 : 1);
   const std::optional<Tensor> result = uses.result(call);
-  const auto fits = [](const std::optional<Tensor>& x, int rank) {
-    return x && x->rank() == rank && x->place().is_cuda() && is_half(x->dtype());
+  const auto fits = [](const std::optional<Tensor>& x, int axes) {
+    return x && x->rank() == axes && x->place().is_cuda() && is_half(x->dtype());
   };
-  if (!fits(left, 2) || !fits(right, 2) || !result) return std::nullopt;
+  if (!fits(left, rank) || !fits(right, rank) || !result) return std::nullopt;
   if (has_bias && !(fits(bias, 1) && bias->size(0) == result->size(1))) return std::nullopt;
   return Matmul{bias, *left, *right, *result};
 }
 
-bool is_transposed(Tensor matrix) { return matrix.stride(0) == 1 && matrix.stride(1) != 1; }
+bool is_transposed(Tensor matrix) {
+  return matrix.stride(matrix.rank() - 2) == 1 && matrix.stride(matrix.rank() - 1) != 1;
+}
 
-// Empty unless padding pays at every size that the graph may see, so a size that may be small rules it out.
-std::optional<Gaps> gaps_of(const Matmul& matmul) {
-  const std::array sizes = {matmul.left.size(0), matmul.left.size(1), matmul.right.size(1)};
+Gaps gaps_of(const Matmul& matmul) {
   // Only an axis that is innermost in some matrix needs it. N is so in the result.
-  const auto gap = [](const Index& size, bool is_innermost) {
-    return is_innermost && size.constant() ? (-size % kMultiple).offset() : 0;
+  const auto gap = [](const Index& size, bool is_innermost) { return is_innermost ? -size % kMultiple : 0; };
+  return {gap(matmul.left.size(-2), is_transposed(matmul.left)),
+          gap(matmul.left.size(-1), !is_transposed(matmul.left) || is_transposed(matmul.right)),
+          gap(matmul.right.size(-1), true)};
+}
+
+// A kernel of Cupola's reads and writes any layout.
+bool takes_any_layout(const TraceCall* call) {
+  static const std::vector<std::string> lowered = lowered_operators();
+  if (!call || call->call.op.find("mm") != std::string::npos) return false;
+  return lowering::is_attention(call->call) || std::ranges::count(lowered, call->call.op) > 0;
+}
+
+// A large matrix that a kernel writes or reads is padded there for nothing, as attention's scores are. That pays at the
+// planned sizes. A copy must pay at every size that the graph may see, so a size that may be small rules it out.
+bool pays(const Uses& uses, const Matmul& matmul, const Gaps& gaps, Sizes planned) {
+  const auto saves_more_than = [&](const std::array<bool, 3>& is_copied, const auto& value_of) {
+    const auto size = [&](Tensor x, int axis) {
+      return static_cast<double>(std::max<int64_t>(value_of(x.size(axis)), 0));
+    };
+    const double batch = matmul.result.rank() == 3 ? size(matmul.result, 0) : 1;
+    const auto [m, k, n] = std::array{size(matmul.left, -2), size(matmul.left, -1), size(matmul.right, -1)};
+    const double copies = (is_copied[0] ? m * k : 0) + (is_copied[1] ? k * n : 0) + (is_copied[2] ? m * n : 0);
+    return m * k * n >= kFewestProductsPerCopy * copies && batch * m * k * n >= kFewestProducts;
   };
-  const Gaps gaps = {gap(sizes[0], is_transposed(matmul.left)),
-                     gap(sizes[1], !is_transposed(matmul.left) || is_transposed(matmul.right)), gap(sizes[2], true)};
-  const auto least = [&](int axis) { return static_cast<double>(std::max<int64_t>(sizes[axis].range().low, 0)); };
-  const auto [m, k, n] = std::array{least(0), least(1), least(2)};
-  const double copies =
-      (gaps.m + gaps.k > 0 ? m * k : 0) + (gaps.k + gaps.n > 0 ? k * n : 0) + (gaps.m + gaps.n > 0 ? m * n : 0);
-  const bool pays = copies > 0 && m * k * n >= std::max(kFewestProductsPerCopy * copies, kFewestProducts);
-  return pays ? std::optional(gaps) : std::nullopt;
+  std::array changes = {gaps.m != 0 || gaps.k != 0, gaps.k != 0 || gaps.n != 0, gaps.m != 0 || gaps.n != 0};
+  if (changes == std::array{false, false, false}) return false;
+  const bool is_static = gaps.m.constant() && gaps.k.constant() && gaps.n.constant();
+  if (is_static && saves_more_than(changes, [](const Index& size) { return size.range().low; })) return true;
+  const auto is_free = [&](Tensor operand) {
+    const auto is_product = [](const TraceCall* reader) { return reader->call.op.ends_with("mm"); };
+    return takes_any_layout(uses.producer(operand)) && !uses.is_output(operand) &&
+           std::ranges::all_of(uses.readers(operand), is_product);
+  };
+  const std::array copied = {changes[0] && !is_free(matmul.left), changes[1] && !is_free(matmul.right),
+                             changes[2] && (uses.is_output(matmul.result) ||
+                                            !std::ranges::all_of(uses.readers(matmul.result), takes_any_layout))};
+  return copied != changes && saves_more_than(copied, [&](const Index& size) { return size.evaluate(planned); });
 }
 
 class Padder {
  public:
+  explicit Padder(Sizes planned) : planned_(planned) {}
+
   void operator()(Rewriter& r, const TraceCall& call) {
     if (call.has_effects) padded_.clear();
     const std::optional<Matmul> matmul = half_matmul_on_gpu(r, call);
-    const std::optional<Gaps> gaps = matmul ? gaps_of(*matmul) : std::nullopt;
-    if (!gaps) return;
+    if (!matmul) return;
+    const Gaps gaps = gaps_of(*matmul);
+    if (!pays(r, *matmul, gaps, planned_.empty() ? r.hints() : planned_)) return;
     std::vector<Argument> arguments = call.call.arguments;
     auto next = arguments.begin();
-    if (matmul->bias) *next++ = pad(r, *matmul->bias, {gaps->n});
-    *next++ = pad_matrix(r, matmul->left, gaps->m, gaps->k);
-    *next++ = pad_matrix(r, matmul->right, gaps->k, gaps->n);
+    if (matmul->bias) *next++ = pad(r, *matmul->bias, {gaps.n});
+    *next++ = pad_matrix(r, matmul->left, gaps.m, gaps.k);
+    *next++ = pad_matrix(r, matmul->right, gaps.k, gaps.n);
     const Tensor old = matmul->result;
-    const Tensor product =
-        r.emit(call.call.op, arguments, dense_type(old, {old.size(0) + gaps->m, old.size(1) + gaps->n}));
+    const Tensor product = r.emit(call.call.op, arguments, dense_type(old, with_gaps(old.sizes(), {gaps.m, gaps.n})));
     r.replace(old, r.view({product, old.sizes(), product.strides()}));
   }
 
@@ -86,19 +117,25 @@ class Padder {
     Tensor copy;
   };
 
-  Tensor pad_matrix(Rewriter& r, Tensor matrix, int64_t rows, int64_t columns) {
-    if (rows + columns == 0 || !is_transposed(matrix)) return pad(r, matrix, {rows, columns});
+  // They are for the last axes.
+  static Shape with_gaps(Shape sizes, const Shape& gaps) {
+    std::transform(gaps.rbegin(), gaps.rend(), sizes.rbegin(), sizes.rbegin(), [](const Index& gap, const Index& size) {
+      return gap == 0 ? size : ceil_div(size, kMultiple) * kMultiple;
+    });
+    return sizes;
+  }
+
+  Tensor pad_matrix(Rewriter& r, Tensor matrix, const Index& rows, const Index& columns) {
+    if ((rows == 0 && columns == 0) || !is_transposed(matrix)) return pad(r, matrix, {rows, columns});
     return r.view(transposed(pad(r, transposed(matrix), {columns, rows})));
   }
 
   Tensor pad(Rewriter& r, const View& source, const Shape& gaps) {
     if (std::ranges::count(gaps, 0) == std::ssize(gaps)) return r.view(source);
-    Shape sizes = source.sizes;
+    const Shape sizes = with_gaps(source.sizes, gaps);
     Shape widths;
-    for (int axis = source.rank() - 1; axis >= 0; --axis) {
-      sizes[axis] = sizes[axis] + gaps[axis];
-      widths.insert(widths.end(), {0, gaps[axis]});
-    }
+    for (int axis = -1; axis >= -std::ssize(gaps); --axis)
+      widths.insert(widths.end(), {0, (sizes.end()[axis] - source.sizes.end()[axis]).as_size()});
     const auto known = std::ranges::find_if(padded_, [&](const Padded& x) {
       return r.base(x.source.tensor) == r.base(source.tensor) && x.source.sizes == source.sizes &&
              x.source.strides == source.strides &&
@@ -111,11 +148,12 @@ class Padder {
     return copy;
   }
 
+  Sizes planned_;
   std::vector<Padded> padded_;  // A gradient feeds two matmuls.
 };
 
 }  // namespace
 
-Trace pad_matmuls(Trace trace, const PassContext& /*context*/) { return rewrite(std::move(trace), Padder()); }
+Trace pad_matmuls(Trace trace, const PassContext& context) { return rewrite(std::move(trace), Padder(context.sizes)); }
 
 }  // namespace cupola::passes

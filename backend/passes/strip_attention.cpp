@@ -1,9 +1,11 @@
 // Works through attention that no kernel takes a strip of queries at a time, so that its scores never exist all at
-// once. In training, python/cupola/_compile/strips.py has had the backward pass compute them again.
+// once. So too with a product that makes the bias of a fused attention. In training, python/cupola/_compile/strips.py
+// has had the backward pass compute them again.
 #include <algorithm>
 #include <utility>
 
 #include "backend/passes/passes.h"
+#include "backend/passes/strips/guesses.h"
 #include "backend/passes/strips/signature.h"
 #include "backend/passes/strips/strip_size.h"
 #include "backend/passes/strips/strips.h"
@@ -21,9 +23,15 @@ int64_t step_of_strips(const Queries& queries, int64_t count) {
   return step;
 }
 
-Shape bounds_of_strips(const Queries& queries, int64_t count) {
+Shape bounds_of_strips(const ScoreRegion& region, int64_t count) {
+  const Queries& queries = region.queries;
   const int64_t step = step_of_strips(queries, count);
-  const Index length = queries.count / (step * count) * step;
+  Index length = queries.count / (step * count) * step;
+  // Of few heads, what is left over would be many strips' worth.
+  if (region.has_whole_matrices && queries.count.constant()) {
+    length = ceil_div(queries.count, count);
+    count = ceil_div(queries.count, length).offset();
+  }
   Shape bounds;
   for (int64_t strip = 0; strip < count; ++strip) bounds.push_back(length * strip);
   bounds.push_back(queries.count);
@@ -67,6 +75,13 @@ Rule preparation_for(const TraceCall& call, const ScoreRegion& region) {
   return call.call.op == "aten::tril" || call.call.op == "aten::triu" ? mask_triangle_apart : nullptr;
 }
 
+struct Weighing {
+  int result;
+  Shape scores;
+  DType dtype;
+  Place place;
+};
+
 class StripCutter {
  public:
   StripCutter(Trace trace, const PassContext& context)
@@ -77,33 +92,35 @@ class StripCutter {
         uses_(trace_) {}
 
   Trace run() && {
-    std::vector<int> weights;
+    std::vector<Weighing> weighings;
     for (const TraceCall& call : trace_.calls) {
-      if (may_weigh_scores(*uses_, call)) weights.push_back(call.results[0]);
+      if (const std::optional<Shape> scores = scores_weighed_by(*uses_, call, sizes_))
+        weighings.push_back({call.results[0], *scores, uses_->result(call)->dtype(), uses_->result(call)->place()});
     }
-    for (const int id : weights) {
-      if (!is_large(uses_->tensor(id))) continue;
-      while (uses_->producer(uses_->tensor(id)) && split(id)) uses_.emplace(trace_);
+    for (const Weighing& each : weighings) {
+      if (!is_large(each)) continue;
+      while (uses_->producer(uses_->tensor(each.result)) && split(each)) uses_.emplace(trace_);
     }
     return std::move(trace_);
   }
 
  private:
-  bool is_on_gpu(Tensor x) const { return context_.target_at(x.place()).is_cuda; }
+  bool is_on_gpu(const Weighing& weighing) const { return context_.target_at(weighing.place).is_cuda; }
 
   // Under batch_invariant, nothing may follow from the batch.
-  Index bytes_of(Tensor scores) const {
-    const Index count = context_.options.batch_invariant ? scores.size(-1) * scores.size(-2) : product(scores.sizes());
-    return count * size_of(scores.dtype());
+  Index bytes_of(const Weighing& weighing) const {
+    const Shape& scores = weighing.scores;
+    const Index count = context_.options.batch_invariant ? scores.end()[-1] * scores.end()[-2] : product(scores);
+    return count * size_of(weighing.dtype);
   }
 
   // Another plan is made once the scores are four times as large or small.
-  bool is_large(Tensor scores) const {
-    if (!scores.place().is_cpu() && !scores.place().is_cuda()) return false;
-    const Index bytes = bytes_of(scores);
+  bool is_large(const Weighing& weighing) const {
+    if (!weighing.place.is_cpu() && !weighing.place.is_cuda()) return false;
+    const Index bytes = bytes_of(weighing);
     const int64_t now = bytes.evaluate(sizes_);
     int64_t least = 0;
-    int64_t most = most_bytes_in_one_strip(is_on_gpu(scores));
+    int64_t most = most_bytes_in_one_strip(is_on_gpu(weighing));
     while (now > most) least = std::exchange(most, 4 * most) + 1;
     if (context_.assume && is_known_at_entry(trace_, bytes)) {
       context_.assume(most - bytes);
@@ -113,7 +130,8 @@ class StripCutter {
   }
 
   std::optional<ScoreRegion> region_at(const Uses& uses, int weights) const {
-    return find_score_region(uses, *uses.producer(uses.tensor(weights)), sizes_, first_private_);
+    return find_score_region(uses, *uses.producer(uses.tensor(weights)),
+                             {sizes_, first_private_, !context_.options.batch_invariant});
   }
 
   // With too few queries, all strips but the last are empty.
@@ -128,16 +146,22 @@ class StripCutter {
                                 [](const StripCall& each) { return needs_a_query(*each.call, !each.queries); });
   }
 
+  int64_t count_for(const ScoreRegion& region, const Weighing& weighing) const {
+    const auto count_at = [&](int64_t queries, bool accumulates) {
+      return count_of_strips(queries, region.width, bytes_of(weighing).evaluate(sizes_), is_on_gpu(weighing),
+                             accumulates);
+    };
+    const int64_t groups = region.queries.count.evaluate(sizes_);
+    if (region.has_whole_matrices)
+      return count_at(region.keys, false) > 1 ? std::min(groups, count_at(groups * region.keys, false)) : 1;
+    const bool accumulates = std::ranges::any_of(region.calls, [](const StripCall& each) { return !each.queries; });
+    return std::min(groups, count_at(groups * region.group.evaluate(sizes_), accumulates));
+  }
+
   // Whether it changed the trace.
-  bool split(int weights) {
-    const std::optional<ScoreRegion> region = region_at(*uses_, weights);
-    if (!region) return false;
-    const Tensor scores = uses_->tensor(weights);
-    const bool accumulates = std::ranges::any_of(region->calls, [](const StripCall& each) { return !each.queries; });
-    const int64_t groups = region->queries.count.evaluate(sizes_);
-    const int64_t count =
-        std::min(groups, count_of_strips(groups * region->group.evaluate(sizes_), region->width,
-                                         bytes_of(scores).evaluate(sizes_), is_on_gpu(scores), accumulates));
+  bool split(const Weighing& weighing) {
+    const std::optional<ScoreRegion> region = region_at(*uses_, weighing.result);
+    const int64_t count = region ? count_for(*region, weighing) : 0;
     if (count <= 1 || !suits_every_size(*region, count)) return false;
     trace_.hints = sizes_;  // At the old ones, the strips may be empty.
     for (const TraceCall* call : region->waiting) {
@@ -147,7 +171,7 @@ class StripCutter {
       return true;
     }
     rewrite_at(move_behind(trace_, region->waiting, *region->calls.back().call), [&](Rewriter& r, const TraceCall&) {
-      emit_in_strips(r, region_at(r, weights).value(), bounds_of_strips(region->queries, count), context_);
+      emit_in_strips(r, region_at(r, weighing.result).value(), bounds_of_strips(*region, count), context_);
     });
     return true;
   }

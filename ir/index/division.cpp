@@ -109,6 +109,19 @@ bool is_below(const Index& index, const Index& limit) {
   return is_nonnegative(index) && is_nonnegative(limit - 1 - index);
 }
 
+// Rows that are read again with a length that differs a little, as in Transformer-XL's shift: c * i is then
+// b * i + (c - b) * i. Empty unless that leaves a remainder below b.
+std::optional<Split> split_at_nearest_multiples(const Index& a, const Index& b) {
+  if (!b.constant()) return std::nullopt;
+  std::vector<Term> terms(a.terms().begin(), a.terms().end());
+  for (Term& term : terms) term.coefficient = floor_div(term.coefficient + b.offset() / 2, b.offset());
+  std::erase_if(terms, [](const Term& term) { return term.coefficient == 0; });
+  if (terms.empty() || a.range().magnitude() == Interval::kLimit) return std::nullopt;
+  const Index wholes = Index::sum(std::move(terms), 0);
+  const auto [more, remainder] = split(a - wholes * b, b);
+  return is_below(remainder, b) ? std::optional<Split>({wholes + more, remainder}) : std::nullopt;
+}
+
 // a = factor * high + low and b = factor * rest, with 0 <= low < factor.
 struct Digits {
   Index factor;
@@ -205,6 +218,7 @@ Index operator/(const Index& a, const Index& b) {
   if (is_below(joined, b)) return 0;
   const auto [quotient, remainder] = split(joined, b);
   if (remainder == 0 || is_below(remainder, b)) return quotient;
+  if (const auto nearest = split_at_nearest_multiples(remainder, b)) return quotient + nearest->quotient;
   if (const auto digits = split_low_digit(remainder, b)) return quotient + digits->high / digits->rest;
   const Index variable_part = remainder - remainder.offset();
   if (const Atom* inner = variable_part.atom(); inner && inner->has_operands() && is_divisor(inner->right)) {
@@ -228,6 +242,7 @@ Index operator%(const Index& a, const Index& b) {
   if (is_below(joined, b)) return joined;
   Index remainder = split(joined, b).remainder;
   if (remainder == 0 || is_below(remainder, b)) return remainder;
+  if (const auto nearest = split_at_nearest_multiples(remainder, b)) return nearest->remainder;
   if (const auto digits = split_low_digit(remainder, b)) {
     return digits->factor * (digits->high % digits->rest) + digits->low;
   }

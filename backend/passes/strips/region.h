@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 
 #include "backend/passes/strips/queries.h"
@@ -19,16 +20,18 @@ struct StripCall {
   const TraceCall* call;
   std::vector<Operand> operands;     // In the order of references_in().
   std::optional<QueryAxis> queries;  // Of the results. With none, the strips' results are accumulated.
-  bool sums_the_others = false;      // As in Signature.
+  std::map<int, std::optional<QueryAxis>> exceptions;  // The results that differ in that, by their numbers.
 
   std::optional<QueryAxis> queries_of(int result) const {
-    return sums_the_others && result != call->results.front() ? std::nullopt : queries;
+    return exceptions.contains(result) ? exceptions.at(result) : queries;
   }
 };
 
 // Work on an attention's scores, from the products that make them to those that use them up.
 struct ScoreRegion {
   Queries queries;
+  // Where calls mix the queries, sequences or heads take their place, and a strip has their whole matrices.
+  bool has_whole_matrices = false;
   int64_t keys = 0;
   int64_t width = 0;             // The depth of the first product.
   std::vector<StripCall> calls;  // In order.
@@ -36,15 +39,19 @@ struct ScoreRegion {
   Index group = 1;               // Where the queries are a grid, each of `queries` stands for so many.
   // These calls, and all between them that must wait for their results.
   CallSet waiting;
+
+  // The axes of a tensor that are about as long as the keys, if it has enough of them to grow as the scores do.
+  Axes long_axes(Tensor x, const std::optional<QueryAxis>& at) const;
 };
 
-// Whether the call takes exponentials of what may be the scores of an attention.
-bool may_weigh_scores(const Uses& uses, const TraceCall& call);
+struct RegionSearch {
+  Sizes sizes;
+  int first_private = 0;  // The values from this on are a pass's own, so a write to one changes no operand of a region.
+  bool may_cut_batch = true;
+};
 
-// The region around such a call. It is empty if the program needs all the scores at once. Work on them that needs the
-// region's results is left out, and makes a later region that computes them again.
-// The values from `first_private` on are a pass's own, so a write to one changes no operand of the region.
-std::optional<ScoreRegion> find_score_region(const Uses& uses, const TraceCall& weighing, Sizes sizes,
-                                             int first_private);
+// The region around a call that weighs scores. It is empty if the program needs all the scores at once. Work on them
+// that needs the region's results is left out, and makes a later region that computes them again.
+std::optional<ScoreRegion> find_score_region(const Uses& uses, const TraceCall& weighing, const RegionSearch& search);
 
 }  // namespace cupola::passes

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <set>
 
+#include "backend/passes/strips/fused_attention.h"
 #include "runtime/program/operators.h"
 
 namespace cupola::passes {
@@ -63,9 +64,8 @@ std::optional<Axes> axes_named(const Argument& argument, int rank) {
 
 class Labeller {
  public:
-  Labeller(const Uses& uses, const TraceCall& call, Tensor result) : call_(call), result_(result) {
-    for (const int id : references_in(call.call.arguments)) operands_.push_back(uses.tensor(id));
-  }
+  Labeller(const Uses& uses, const TraceCall& call, Tensor result)
+      : call_(call), result_(result), operands_(uses.operands(call)) {}
 
   std::optional<Signature> signature() const {
     static const NamesWithAxes along = {{"_softmax", 1},
@@ -171,11 +171,11 @@ class Labeller {
     Labels labels = all_axes(result_.rank());
     std::fill_n(labels.rbegin(), argument(is_backward() ? 2 : 1).get<Argument::List>()->size(), kWhole);
     Signature signature = broadcasting(labels);
-    signature.sums_the_others = is_backward();
+    if (is_backward()) signature.first_sum = 1;
     return signature;
   }
 
-  // Along an axis where its window has one element, as when it mixes the heads.
+  // Along the batch, and an axis where its window has one element, as when it mixes the heads.
   std::optional<Signature> of_convolution() const {
     const int weight = is_backward() ? 2 : 1;
     const Shape& window = operands_.at(weight).sizes();
@@ -184,13 +184,14 @@ class Labeller {
       return constant_of(given.at(given.size() > 1 ? axis - 2 : 0)) == plain;
     };
     Labels labels(result_.rank(), kWhole);
+    if (labels.size() == window.size()) labels[0] = 0;
     for (size_t axis = 2; axis < labels.size() && labels.size() == window.size(); ++axis) {
       const bool has_steps_of_one = is_plain(3, axis, 1) && is_plain(4, axis, 0) && is_plain(7, axis, 0);
       if (window[axis] == 1 && has_steps_of_one) labels[axis] = static_cast<int>(axis);
     }
     Signature signature = broadcasting(labels);
     for (Labels& whole : std::span(signature.operands).subspan(weight)) std::ranges::fill(whole, kWhole);
-    signature.sums_the_others = is_backward();
+    if (is_backward()) signature.first_sum = 1;
     return signature;
   }
 
@@ -295,10 +296,12 @@ class Labeller {
 
 std::optional<Signature> signature_of(const Uses& uses, const TraceCall& call) {
   if (call.call.on_host || call.has_effects || !uses.result(call)) return std::nullopt;
-  std::optional<Signature> signature = Labeller(uses, call, *uses.result(call)).signature();
+  std::optional<Signature> signature = mask_of_attention(uses, call)
+                                           ? signature_of_attention(uses, call)
+                                           : Labeller(uses, call, *uses.result(call)).signature();
   for (int position = 0; signature && position < std::ssize(call.results); ++position) {
     const std::optional<Tensor> result = uses.result(call, position);
-    if (result ? !result->value->bindings.empty() : !signature->sums_the_others) return std::nullopt;
+    if (result ? !result->value->bindings.empty() : position < signature->first_sum) return std::nullopt;
   }
   return signature;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <climits>
 #include <optional>
 #include <vector>
 
@@ -11,11 +12,12 @@ namespace cupola::passes {
 // results are then joined along that label's axis, or accumulated if they have none.
 struct Signature {
   static constexpr int kWhole = -1;  // The call needs all of such an axis at once.
+  static constexpr int kNoSums = INT_MAX;
   using Labels = std::vector<int>;
 
   std::vector<Labels> operands;  // In the order of references_in().
   Labels results;
-  bool sums_the_others = false;  // Only the first result has those labels. The others are gradients of weights.
+  int first_sum = kNoSums;  // The results from this one on lack those labels, as the gradients of weights do.
 };
 
 // Empty for a view, and for any call that is not known to work in that way. Dropout and triangles count as going by

@@ -1,5 +1,6 @@
 #include "backend/passes/strips/strips.h"
 
+#include "backend/passes/strips/fused_attention.h"
 #include "backend/passes/strips/signature.h"
 #include "ir/trace/builtins.h"
 
@@ -58,6 +59,14 @@ class StripEmitter {
     return taken_apart(x, at, taken_apart(x.sizes(), at, queries_.count));
   }
 
+  // A strip of all of it, so that the work on a mask is never stored.
+  Tensor with_its_work(Tensor x, const std::optional<QueryAxis>& at) {
+    const Axes sides = region_.long_axes(x, at);
+    if (sides.empty()) return x;
+    return r_.emit(std::string(builtins::kStrip), {x, {Index(sides[0])}, start_, {x.size(sides[0])}, {Index(sides[1])}},
+                   dense_type(x, x.sizes(), stride_order(x.strides(), queries_.sizes)));
+  }
+
   Tensor from_outside(Tensor x, const QueryAxis& at) {
     const View whole = apart(x, at);
     Shape sizes = whole.sizes;
@@ -65,7 +74,8 @@ class StripEmitter {
     std::vector<int64_t> others = evaluated(whole.sizes, queries_.sizes);
     others[at.axis + 1] = 0;
     const auto longest = std::ranges::max_element(others);
-    const Argument key_axis = 2 * *longest > region_.keys ? Argument{Index(longest - others.begin())} : Argument();
+    const bool has_keys = !region_.has_whole_matrices && 2 * *longest > region_.keys;
+    const Argument key_axis = has_keys ? Argument{Index(longest - others.begin())} : Argument();
     const Shape joined = queries_.sizes_in_strip(x, at, length_);
     const Type type = dense_type(x, joined, stride_order(x.strides(), queries_.sizes));
     const TraceValue layout{type};
@@ -85,11 +95,13 @@ class StripEmitter {
     auto operand = each.operands.begin();
     const auto cut = [&](Argument& leaf) {
       if (!leaf.get<Reference>()) return;
-      const Tensor x = r_.tensor(leaf.get<Reference>()->id);
+      Tensor x = r_.tensor(leaf.get<Reference>()->id);
       const auto& [at, is_from_strip] = *operand++;
-      if (at) leaf = is_from_strip ? from_strip(x, *at) : from_outside(x, *at);
+      if (region_.has_whole_matrices && !is_from_strip && !is_product(*each.call)) x = with_its_work(x, at);
+      leaf = !at ? x : is_from_strip ? from_strip(x, *at) : from_outside(x, *at);
     };
     for (Argument& argument : call.arguments) for_each_leaf(argument, cut);
+    if (each.queries) count_from_strip(r_, *each.call, {*each.queries, queries_, start_, length_}, call.arguments);
     if (adds_itself(each)) return add_product(*r_.result(*each.call), call.arguments);
     std::vector<std::optional<Type>> types;
     types.reserve(each.call->results.size());

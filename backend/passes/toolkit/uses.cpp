@@ -55,6 +55,12 @@ std::optional<Tensor> Uses::result(const TraceCall& call, int position) const {
   return position < std::ssize(call.results) ? if_strided(call.results[position]) : std::nullopt;
 }
 
+std::vector<Tensor> Uses::operands(const TraceCall& call) const {
+  std::vector<Tensor> tensors;
+  for (const int id : references_in(call.call.arguments)) tensors.push_back(tensor(id));
+  return tensors;
+}
+
 bool Uses::is_read_only_by(Tensor x, const TraceCall& call) const {
   return !is_output(x) && readers(x).size() == 1 && readers(x)[0] == &call;
 }

@@ -21,6 +21,8 @@ class Uses {
   // Empty unless there is such an argument or result, and it is a strided tensor.
   std::optional<Tensor> argument(const TraceCall& call, int position) const;
   std::optional<Tensor> result(const TraceCall& call, int position = 0) const;
+  // In the order of references_in().
+  std::vector<Tensor> operands(const TraceCall& call) const;
 
   Tensor base(Tensor x) const { return tensor(bases_.at(x.id)); }
   // The call that makes the base. Null for an input or a constant.

@@ -20,7 +20,7 @@ from cupola._compile.quant import inline_regions
 from cupola._compile.recomputation import recompute_masks, recompute_unpacked_weights
 from cupola._compile.saved_layouts import save_in_chosen_layouts
 from cupola._compile.saved_tensors import SavedTensors
-from cupola._compile.strips import keep_no_scores
+from cupola._compile.strips import keep_no_products_in_masks, keep_no_scores
 from cupola._compile.whole_attention import drop_copies_of_outputs
 from cupola._torch_compat.aot_autograd import aot_config, min_cut_rematerialization_partition
 from cupola._torch_compat.this_thread import configured
@@ -52,6 +52,7 @@ def partition(
     keep_no_large_logits(joint.graph, batch_invariant=bool(dict(options.items())["batch_invariant"]))
     recompute_unpacked_weights(joint.graph)
     recompute_masks(joint.graph, saved)
+    keep_no_products_in_masks(joint.graph, saved)
     narrow_pooling_indices(joint.graph)
     save_between_checkpoints(joint.graph)
     joint.recompile()

@@ -1,6 +1,7 @@
 """Has the backward pass compute again what the partitioner would save, but a kernel never needs stored."""
 
 import operator
+from collections.abc import Set
 from typing import Any
 
 import torch
@@ -52,9 +53,12 @@ def recompute_masks(graph: Graph, saved: SavedTensors | None) -> None:
             recompute_mask(graph, mask, scores, saved)
 
 
-def recompute_mask(graph: Graph, mask: Node, scores: int, saved: SavedTensors | None) -> None:
-    """From what is smaller than one head's `scores`, unless more would be saved for that."""
+def recompute_mask(
+    graph: Graph, mask: Node, scores: int, saved: SavedTensors | None, products: Set[Node] = frozenset()
+) -> None:
+    """From what is smaller than one head's `scores`, or `products` read, unless more would be saved for that."""
     work, sources = _making_of(mask, scores)
+    work, sources = work | (sources & products), sources - products
     kept_for_it = (x for x in sources if _elements_of(x) >= scores and not (saved and saved.is_free(x)))
     if sum(map(bytes_of, kept_for_it)) <= bytes_of(mask):
         recompute(graph, work)

@@ -16,6 +16,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from cupola import _C
+from cupola._compile import whole_attention
 from cupola._compile.checkpoints import SOFTMAXES, WEIGHINGS
 from cupola._compile.draws import is_random
 from cupola._compile.fx_edits import example, hint_of
@@ -62,16 +63,17 @@ class Weights:
             return False
         right = example(node.args[-1])
         is_linear = right.dim() == 2 or hint_of(right.shape[0]) == 1 or statically_known_true(right.stride(0) == 0)
-        return not is_linear or (self.node.target in SOFTMAXES and self.depth_of(node) <= _C.WIDEST_LINEAR_HEAD)
+        is_exponential = self.node.target in WEIGHINGS and self.node.target not in SOFTMAXES
+        return not is_linear or (not is_exponential and self.depth_of(node) <= _C.WIDEST_LINEAR_HEAD)
 
     def are_mixed_by(self, product: Node) -> bool:
         """Among the heads. A product that is as deep as the keys are many is a layer of some other network."""
         return self.is_wide(product) and 2 * self.depth_of(product) <= self._value(example(self.node).shape[-1])
 
-    def are_large(self, width: int) -> bool:
+    def are_large(self, width: int, accumulates: bool = True) -> bool:
         values = example(self.node)
         size = self.count(self.node) * values.element_size()
-        return _C.count_of_strips(self._value(values.shape[-2]), width, size, values.is_cuda, True) > 1
+        return _C.count_of_strips(self._value(values.shape[-2]), width, size, values.is_cuda, accumulates) > 1
 
     def _value(self, size: int | torch.SymInt) -> int:
         if not isinstance(size, torch.SymInt):
@@ -95,6 +97,19 @@ def keep_no_scores(joint: Graph, saved: SavedTensors | None) -> None:
         for mask in {x for node in scores.work - {*scores.products} for x in node.all_input_nodes} - scores.work:
             if isinstance(example(mask), torch.Tensor) and hint_of(example(mask).numel()) >= pairs:
                 recompute_mask(joint, mask, pairs, saved)
+
+
+def keep_no_products_in_masks(joint: Graph, saved: SavedTensors | None) -> None:
+    """Those of a fused attention, if they are as large as its scores."""
+    for call in joint.find_nodes(op="call_function", target=whole_attention.BACKWARD):
+        arguments: Any = call.args
+        query, key, mask = example(arguments[0]), example(arguments[1]), arguments[whole_attention.MASKS[0]]
+        pairs = hint_of(query.shape[2] * key.shape[2])
+        if mask is None or hint_of(example(mask).numel()) != pairs * hint_of(query.shape[0] * query.shape[1]):
+            continue
+        weights = Weights(mask)
+        if weights.are_large(hint_of(query.shape[3]), accumulates=False):
+            recompute_mask(joint, mask, pairs, saved, {*filter(weights.is_wide, _products_before(weights))})
 
 
 def _scores_around(weights: Weights) -> Scores | None:
