@@ -62,8 +62,6 @@ Signature signature_of_attention(const Uses& uses, const TraceCall& call) {
     if (uses.argument(call, 1)->size(axis) != scores[axis] || uses.argument(call, 2)->size(axis) != scores[axis])
       labels[axis] = Signature::kWhole;
   }
-  // The rows of some heads of several sequences have no numbers in a run.
-  if (is_ours(call) && uses.argument(call, whole::kSeed) && scores[0] != 1) labels[1] = Signature::kWhole;
   Signature signature{.results = labels};
   for (int position = 0; const Argument& argument : call.call.arguments) {
     const bool is_by_row = is_backward(call) && position >= whole::kPeak && position <= whole::kLogTotalGradient;
@@ -76,6 +74,12 @@ Signature signature_of_attention(const Uses& uses, const TraceCall& call) {
   }
   signature.first_sum = is_backward(call) ? kFirstSum : is_ours(call) ? Signature::kNoSums : 1;
   return signature;
+}
+
+bool keeps_its_draws(const Uses& uses, const TraceCall& call, const Queries& queries, const QueryAxis& at) {
+  const Shape scores = scores_of_attention(uses, call);
+  const bool has_rows_in_one_run = product({scores.begin(), scores.begin() + at.axis + 1}) == queries.count * at.inner;
+  return has_rows_in_one_run || !is_ours(call) || !uses.argument(call, whole::kSeed);
 }
 
 std::optional<QueryAxis> axis_of_bias_gradient(const Uses& uses, const TraceCall& call, int result,

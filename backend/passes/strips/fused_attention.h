@@ -13,6 +13,8 @@ std::optional<Tensor> mask_of_attention(const Uses& uses, const TraceCall& call)
 // The batch, the heads, the queries and the keys.
 Shape scores_of_attention(const Uses& uses, const TraceCall& call);
 Signature signature_of_attention(const Uses& uses, const TraceCall& call);
+// Whether such strips can drop the weights that the whole call would. The other pass may be cut in another way.
+bool keeps_its_draws(const Uses& uses, const TraceCall& call, const Queries& queries, const QueryAxis& at);
 
 // Where a call's result has the strips, if it is the gradient of a bias, laid out flat. `at` is the call's own axis.
 std::optional<QueryAxis> axis_of_bias_gradient(const Uses& uses, const TraceCall& call, int result,

@@ -20,45 +20,49 @@ bool is_softmax(const TraceCall& call) {
 
 bool is_exponential(const TraceCall& call) { return call.call.op == "aten::exp" || call.call.op == "aten::exp2"; }
 
-// Back from the call, nearest first. The last is a product that may make the scores, unless the list is empty.
-Calls calls_from_product(const Uses& uses, const TraceCall& call, Sizes sizes) {
-  const std::optional<Tensor> mask = mask_of_attention(uses, call);
-  const int64_t least = mask ? product(scores_of_attention(uses, call)).evaluate(sizes) / 2 + 1 : 0;
-  Calls sources = {&call};
+// Back from a call, through tensors of over so many elements. The last is the nearest product that
+// may make scores, unless the list is empty.
+Calls back_to_product(const Uses& uses, const TraceCall* start, int64_t elements, Sizes sizes) {
+  Calls sources(start ? 1 : 0, start);
   for (size_t next = 0; next < std::min<size_t>(sources.size(), kLongestChain); ++next) {
     if (is_product(*sources[next])) {
       const std::optional<Linear> linear = linear_of(uses, *sources[next]);
-      if (linear && (is_exponential(call) || linear->left.size(-1).evaluate(sizes) > kWidestLinearHead)) continue;
-      sources.resize(next + 1);
+      if (linear && (is_exponential(*start) || linear->left.size(-1).evaluate(sizes) > kWidestLinearHead)) continue;
+      std::swap(sources[next], sources.back());
       return sources;
     }
-    for (const Tensor x : mask&& next == 0 ? std::vector{*mask} : uses.operands(*sources[next])) {
+    for (const Tensor x : uses.operands(*sources[next])) {
       const TraceCall* source = uses.producer(x);
-      if (source && std::ranges::count(sources, source) == 0 && product(uses.base(x).sizes()).evaluate(sizes) >= least)
+      if (source && std::ranges::count(sources, source) == 0 &&
+          product(uses.base(x).sizes()).evaluate(sizes) > elements)
         sources.push_back(source);
     }
   }
   return {};
 }
 
-// In which those calls see all the scores.
-std::vector<Shape> shapes_of(const Shape& scores, const Uses& uses, const Calls& calls) {
-  std::vector<Shape> shapes;
-  for (const TraceCall* call : calls) {
-    const std::optional<Tensor> x = uses.result(*call);
-    if (x && product(x->sizes()) == product(scores) && std::ranges::count(shapes, x->sizes()) == 0)
-      shapes.push_back(x->sizes());
-  }
-  return shapes;
+Calls back_to_wide_product(const Uses& uses, Tensor x, const Shape& scores, Sizes sizes) {
+  const int64_t half = product(scores).evaluate(sizes) / 2;
+  const bool is_wide = product(uses.base(x).sizes()).evaluate(sizes) > half;
+  return is_wide ? back_to_product(uses, uses.producer(x), half, sizes) : Calls();
 }
 
-// The ways in which such a shape takes an axis of that size apart.
-std::vector<std::pair<Index, Index>> factors_of(const Index& size, const std::vector<Shape>& shapes) {
+Calls calls_from_product(const Uses& uses, const TraceCall& weighing, Sizes sizes) {
+  const std::optional<Tensor> mask = mask_of_attention(uses, weighing);
+  return mask ? back_to_wide_product(uses, *mask, scores_of_attention(uses, weighing), sizes)
+              : back_to_product(uses, &weighing, -1, sizes);
+}
+
+// The ways in which the calls' results take an axis of that size apart.
+std::vector<std::pair<Index, Index>> factors_of(const Index& size, const Uses& uses, const Calls& calls) {
   std::vector<std::pair<Index, Index>> factors;
-  for (const Shape& shape : shapes) {
-    for (size_t axis = 1; axis < shape.size(); ++axis) {
-      if (shape[axis - 1] * shape[axis] == size && shape[axis - 1] != 1 && shape[axis] != 1)
-        factors.emplace_back(shape[axis - 1], shape[axis]);
+  for (const TraceCall* call : calls) {
+    const std::optional<Tensor> x = uses.result(*call);
+    for (int axis = 1; x && axis < x->rank(); ++axis) {
+      const std::pair pair(x->size(axis - 1), x->size(axis));
+      if (pair.first * pair.second == size && pair.first != 1 && pair.second != 1 &&
+          std::ranges::count(factors, pair) == 0)
+        factors.push_back(pair);
     }
   }
   return factors;
@@ -71,17 +75,16 @@ std::vector<Guess> along_queries(const Shape& scores, const Uses& uses, const Ca
                                 {{longest[1]}, scores[longest[1]]},
                                 {{rows}, uses.result(*calls.back())->size(-2)}};
   // A step may see the queries as a grid, whose rows are then kept whole.
-  for (const auto& [outer, inner] : factors_of(scores[rows], shapes_of(scores, uses, calls)))
-    guesses.push_back({{rows, inner}, outer});
+  for (const auto& [outer, inner] : factors_of(scores[rows], uses, calls)) guesses.push_back({{rows, inner}, outer});
   return guesses;
 }
 
-std::vector<Guess> along_matrices(const Shape& scores, const std::vector<Shape>& shapes, const Axes& axes,
+std::vector<Guess> along_matrices(const Shape& scores, const Uses& uses, const Calls& calls, const Axes& axes,
                                   Sizes sizes) {
   std::vector<Guess> guesses;
   for (const int axis : axes) {
     if (scores[axis] != 1) guesses.push_back({{axis}, scores[axis], true});
-    for (const auto& [outer, inner] : factors_of(scores[axis], shapes))
+    for (const auto& [outer, inner] : factors_of(scores[axis], uses, calls))
       guesses.insert(guesses.end(), {{{axis, inner}, outer, true}, {{axis}, inner, true}});
   }
   // Of a dynamic count, the last strip may take half.
@@ -100,6 +103,10 @@ std::optional<Shape> scores_weighed_by(const Uses& uses, const TraceCall& call, 
   return is_fused ? scores_of_attention(uses, call) : uses.result(call)->sizes();
 }
 
+bool comes_from_wide_product(const Uses& uses, Tensor x, const Shape& scores, Sizes sizes) {
+  return !back_to_wide_product(uses, x, scores, sizes).empty();
+}
+
 std::vector<Guess> guesses_for(const Uses& uses, const TraceCall& weighing, Sizes sizes, bool may_cut_batch) {
   const Shape scores = scores_weighed_by(uses, weighing, sizes).value();
   const Calls calls = calls_from_product(uses, weighing, sizes);
@@ -113,7 +120,8 @@ std::vector<Guess> guesses_for(const Uses& uses, const TraceCall& weighing, Size
     std::ranges::sort(others);
   }
   if (!may_cut_batch) std::erase(others, 0);
-  std::ranges::copy(along_matrices(scores, shapes_of(scores, uses, calls), others, sizes), std::back_inserter(guesses));
+  std::ranges::copy(along_matrices(scores, uses, calls, others, sizes), std::back_inserter(guesses));
+  if (getenv("MATRICES")) std::ranges::stable_partition(guesses, &Guess::has_whole_matrices);
   return guesses;
 }
 

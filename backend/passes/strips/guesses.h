@@ -11,6 +11,9 @@ constexpr int kLongestChain = 64;  // Of calls, from a product to the weighing o
 // whose bias comes from a product of their size.
 std::optional<Shape> scores_weighed_by(const Uses& uses, const TraceCall& call, Sizes sizes);
 
+// Whether it, a product that it is made from, and all between them have over half as many elements as the scores.
+bool comes_from_wide_product(const Uses& uses, Tensor x, const Shape& scores, Sizes sizes);
+
 // An axis of the scores along which they might be cut.
 struct Guess {
   QueryAxis at;

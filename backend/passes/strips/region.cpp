@@ -118,6 +118,8 @@ class Growth {
     }
     found.queries = found.operands.back().queries;
     found.operands.pop_back();
+    if (is_attention(call) && !(found.queries && keeps_its_draws(uses_, call, queries_, *found.queries)))
+      return std::nullopt;
     for (int k = signature->first_sum; found.queries && k < std::ssize(call.results); ++k) {
       const std::optional<QueryAxis> own = axis_of_bias_gradient(uses_, call, k, *found.queries);
       if (!own && uses_.result(call, k) && is_wide(*uses_.result(call, k))) return std::nullopt;
@@ -250,6 +252,16 @@ bool gather_waiting(ScoreRegion& region, const Uses& uses, int first_private) {
   });
 }
 
+bool reads_whole_product(const ScoreRegion& region, const Uses& uses, const Shape& scores) {
+  for (const StripCall& each : region.calls) {
+    for (size_t k = 0; const Tensor x : uses.operands(*each.call)) {
+      if (!each.operands[k++].is_from_strip && comes_from_wide_product(uses, x, scores, region.queries.sizes))
+        return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace
 
 Axes ScoreRegion::long_axes(Tensor x, const std::optional<QueryAxis>& at) const {
@@ -263,8 +275,9 @@ Axes ScoreRegion::long_axes(Tensor x, const std::optional<QueryAxis>& at) const 
 
 std::optional<ScoreRegion> find_score_region(const Uses& uses, const TraceCall& weighing, const RegionSearch& search) {
   const std::optional<Shape> scores = scores_weighed_by(uses, weighing, search.sizes);
-  for (const Guess& guess :
-       scores ? guesses_for(uses, weighing, search.sizes, search.may_cut_batch) : std::vector<Guess>()) {
+  if (!scores) return std::nullopt;
+  std::optional<ScoreRegion> second_best;
+  for (const Guess& guess : guesses_for(uses, weighing, search.sizes, search.may_cut_batch)) {
     Growth growth(uses, *scores, guess, search.sizes);
     if (!growth.join(weighing, uses.operands(weighing).size(), guess.at) || !growth.grow()) continue;
     ScoreRegion region = growth.empty_region();
@@ -273,9 +286,11 @@ std::optional<ScoreRegion> find_score_region(const Uses& uses, const TraceCall& 
     const bool helps = std::ranges::any_of(region.calls, [&](const StripCall& x) {
       return x.call == &weighing || (!x.queries && x.call < &weighing && !is_product(*x.call));
     });
-    if (helps && gather_waiting(region, uses, search.first_private)) return region;
+    if (!helps || !gather_waiting(region, uses, search.first_private)) continue;
+    if (!reads_whole_product(region, uses, *scores)) return region;
+    if (!second_best) second_best = region;
   }
-  return std::nullopt;
+  return second_best;
 }
 
 }  // namespace cupola::passes

@@ -111,13 +111,15 @@ class Labeller {
     if (is_product(call_)) return of_product();
     if (name == "constant_pad_nd") return of_padding();
     if (name == "index_put" && operands_.size() == 3 && operands_[1].dtype() == DType::Bool) return of_filling();
-    if (name == "embedding_dense_backward" || name == "index_put") return of_table_gradient(name == "index_put");
+    if (name == "index.Tensor" || name == "index_put") return of_indexing(name == "index_put");
+    if (name == "embedding_dense_backward") return of_table_gradient();
     if (name == "scatter.src" || name == "scatter.value" || name == "scatter_add")
       return of_scatter(name == "scatter_add");
     if (name == "select_scatter" || name == "select_backward") return of_placing();
     if (name == "native_layer_norm" || name == "native_layer_norm_backward") return of_layer_norm();
     if (name == "convolution" || name == "convolution_backward") return of_convolution();
     if (name == "index_select" || name == "index_add") return of_selection();
+    if (name.find("_pool2d") != std::string_view::npos) return of_pooling();
     if (name == "repeat") return of_repetition();
     if (name == "stack") return of_stack();
     if (name == "sum" || name == "max" || name == "min") return of_reduction(all_axes(operands_[0].rank()), true);
@@ -203,6 +205,32 @@ class Labeller {
     return signature;
   }
 
+  // Of `x[indices]`, and of an assignment to that. The indices must be neighbours, and no masks.
+  std::optional<Signature> of_indexing(bool assigns) const {
+    const Argument::List& given = *argument(1).get<Argument::List>();
+    const auto indices = std::span(operands_).subspan(1, operands_.size() - (assigns ? 2 : 1));
+    const auto is_mask = [](Tensor x) { return size_of(x.dtype()) == 1; };
+    const auto skipped = static_cast<int>(std::ranges::find_if_not(given, &Argument::is_none) - given.begin());
+    const bool are_neighbours =
+        std::ranges::none_of(std::span(given).subspan(skipped, indices.size()), &Argument::is_none);
+    if (indices.empty() || std::ranges::any_of(indices, is_mask) || !are_neighbours) return std::nullopt;
+    Labels of_base = all_axes(skipped);
+    of_base.resize(operands_[0].rank(), kWhole);
+    Labels of_part = all_axes(skipped + std::ranges::max(indices, {}, &Tensor::rank).rank());
+    if (!assigns || constant_of(argument(3)) != 1 || !is_float(result_.dtype()))
+      std::fill(of_part.begin() + skipped, of_part.end(), kWhole);
+    Signature signature{{of_base}};
+    for (const Tensor index : indices) signature.operands.push_back(last_of(of_part, index));
+    of_part.insert(of_part.end(), operands_[0].rank() - skipped - indices.size(), kWhole);
+    if (assigns) signature.operands.push_back(last_of(of_part, operands_.back()));
+    signature.results = assigns ? of_base : of_part;
+    return signature;
+  }
+
+  std::optional<Signature> of_pooling() const {
+    return broadcasting(without(all_axes(result_.rank()), {result_.rank() - 2, result_.rank() - 1}));
+  }
+
   std::optional<Signature> of_repetition() const {
     Labels labels;
     for (const Argument& times : *argument(1).get<Argument::List>())
@@ -257,33 +285,16 @@ class Labeller {
   std::optional<Signature> of_reduction(const Axes& axes, bool accumulates) const {
     if (operands_.size() != 1) return std::nullopt;
     const Labels all = all_axes(operands_[0].rank());
-    Signature signature{{accumulates && is_float(result_.dtype()) ? all : without(all, axes)}, without(all, axes)};
+    Signature signature{{accumulates && result_.dtype() != DType::Bool ? all : without(all, axes)}, without(all, axes)};
     if (result_.rank() < operands_[0].rank()) std::erase(signature.results, kWhole);
     return signature;
   }
 
-  // Both add the lines of a gradient to those of a table that their indices name.
-  std::optional<Signature> of_table_gradient(bool has_base) const {
-    Signature signature{.results = Labels(result_.rank(), kWhole)};
-    if (!has_base) {
-      if (constant_of(argument(4)) != 0) return std::nullopt;
-      signature.operands = {all_axes(operands_[1].rank()), all_axes(operands_[1].rank())};
-      signature.operands[0].push_back(kWhole);
-      return signature;
-    }
-    const Argument::List& given = *argument(1).get<Argument::List>();
-    const auto indices = std::span(operands_).subspan(1, operands_.size() - 2);
-    const auto is_mask = [](Tensor x) { return size_of(x.dtype()) == 1; };
-    const auto first = std::ranges::find_if_not(given, &Argument::is_none);
-    const bool are_neighbours = std::none_of(first, first + std::ssize(indices), std::mem_fn(&Argument::is_none));
-    if (constant_of(argument(3)) != 1 || !is_float(result_.dtype()) || indices.empty() ||
-        std::ranges::any_of(indices, is_mask) || !are_neighbours)
-      return std::nullopt;
-    Labels labels = all_axes(std::ranges::max(indices, {}, &Tensor::rank).rank());
-    signature.operands = {signature.results};
-    for (const Tensor index : indices) signature.operands.push_back(last_of(labels, index));
-    labels.insert(labels.end(), result_.rank() - (first - given.begin()) - indices.size(), kWhole);
-    signature.operands.push_back(last_of(labels, operands_.back()));
+  // It adds the lines of a gradient to those of a table that their indices name.
+  std::optional<Signature> of_table_gradient() const {
+    if (constant_of(argument(4)) != 0) return std::nullopt;
+    Signature signature{{all_axes(operands_[1].rank()), all_axes(operands_[1].rank())}, Labels(result_.rank(), kWhole)};
+    signature.operands[0].push_back(kWhole);
     return signature;
   }
 

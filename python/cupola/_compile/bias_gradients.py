@@ -41,7 +41,11 @@ def sum_inside_attention(joint: Graph) -> None:
         if (gradient := _gradient_of_bias(call)) is None:
             continue
         query, key = map(example, call.args[:2])
-        paths = _paths_from([gradient], hint_of(query.shape[2] * key.shape[2]))
+        pairs = hint_of(query.shape[2] * key.shape[2])
+        paths = _paths_from([gradient], pairs)
+        # A sum that is larger than all the scores saves nothing, and could not be cut into strips.
+        if any(hint_of(example(path[-1]).numel()) > pairs * hint_of(query.shape[0] * query.shape[1]) for path in paths):
+            continue
         if paths and _bring_operands_before(call, paths) and (sizes := _sizes_before(call, paths)) is not None:
             gradients.append(gradient)
             for path, vector in zip(paths, _ask_for_sums(Transposer(call, sizes), paths), strict=True):
