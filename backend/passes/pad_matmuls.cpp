@@ -5,6 +5,7 @@
 #include "backend/lowering/attention/attention.h"
 #include "backend/passes/passes.h"
 #include "backend/passes/toolkit/rewriter.h"
+#include "ir/trace/builtins.h"
 
 namespace cupola::passes {
 namespace {
@@ -47,6 +48,16 @@ std::optional<Matmul> half_matmul_on_gpu(const Uses& uses, const TraceCall& call
 
 bool is_transposed(Tensor matrix) {
   return matrix.stride(matrix.rank() - 2) == 1 && matrix.stride(matrix.rank() - 1) != 1;
+}
+
+// A padded copy reads that, and is slow if it must also transpose it.
+Tensor before_copies(const Uses& uses, Tensor matrix) {
+  const TraceCall* copy = uses.producer(matrix);
+  const bool copies = copy && (copy->call.op == "aten::clone" || copy->call.op == builtins::kStrip);
+  const std::optional<Tensor> source = copies ? uses.argument(*copy, 0) : std::nullopt;
+  const bool is_alike =
+      source && source->rank() > 1 && source->size(-2) == matrix.size(-2) && source->size(-1) == matrix.size(-1);
+  return is_alike ? before_copies(uses, *source) : matrix;
 }
 
 Gaps gaps_of(const Matmul& matmul) {
@@ -126,7 +137,10 @@ class Padder {
   }
 
   Tensor pad_matrix(Rewriter& r, Tensor matrix, const Index& rows, const Index& columns) {
-    if ((rows == 0 && columns == 0) || !is_transposed(matrix)) return pad(r, matrix, {rows, columns});
+    const bool may_turn = (matrix.size(-2) + rows) % kMultiple == 0;
+    if ((rows == 0 && columns == 0) ||
+        !(is_transposed(matrix) || (may_turn && is_transposed(before_copies(r, matrix)))))
+      return pad(r, matrix, {rows, columns});
     return r.view(transposed(pad(r, transposed(matrix), {columns, rows})));
   }
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "backend/passes/passes.h"
+#include "backend/passes/strips/fused_attention.h"
 #include "backend/passes/strips/guesses.h"
 #include "backend/passes/strips/signature.h"
 #include "backend/passes/strips/strip_size.h"
@@ -80,6 +81,7 @@ struct Weighing {
   Shape scores;
   DType dtype;
   Place place;
+  bool is_fused;
 };
 
 class StripCutter {
@@ -95,7 +97,8 @@ class StripCutter {
     std::vector<Weighing> weighings;
     for (const TraceCall& call : trace_.calls) {
       if (const std::optional<Shape> scores = scores_weighed_by(*uses_, call, sizes_))
-        weighings.push_back({call.results[0], *scores, uses_->result(call)->dtype(), uses_->result(call)->place()});
+        weighings.push_back({call.results[0], *scores, uses_->result(call)->dtype(), uses_->result(call)->place(),
+                             mask_of_attention(*uses_, call).has_value()});
     }
     for (const Weighing& each : weighings) {
       if (!is_large(each)) continue;
@@ -147,15 +150,18 @@ class StripCutter {
   }
 
   int64_t count_for(const ScoreRegion& region, const Weighing& weighing) const {
-    const auto count_at = [&](int64_t queries, bool accumulates) {
-      return count_of_strips(queries, region.width, bytes_of(weighing).evaluate(sizes_), is_on_gpu(weighing),
-                             accumulates);
-    };
+    const int64_t bytes = bytes_of(weighing).evaluate(sizes_);
     const int64_t groups = region.queries.count.evaluate(sizes_);
-    if (region.has_whole_matrices)
-      return count_at(region.keys, false) > 1 ? std::min(groups, count_at(groups * region.keys, false)) : 1;
+    if (region.has_whole_matrices) {
+      const Shape& scores = weighing.scores;
+      const int64_t matrices =
+          context_.options.batch_invariant ? groups : product({scores.begin(), scores.end() - 2}).evaluate(sizes_);
+      return std::min(groups, count_of_strips_of_matrices(matrices, scores.end()[-2].evaluate(sizes_), region.width,
+                                                          bytes, is_on_gpu(weighing), weighing.is_fused));
+    }
     const bool accumulates = std::ranges::any_of(region.calls, [](const StripCall& each) { return !each.queries; });
-    return std::min(groups, count_at(groups * region.group.evaluate(sizes_), accumulates));
+    return std::min(groups, count_of_strips(groups * region.group.evaluate(sizes_), region.width, bytes,
+                                            is_on_gpu(weighing), accumulates));
   }
 
   // Whether it changed the trace.

@@ -110,6 +110,7 @@ struct AttentionResult {
   };
 
   Kind kind = Kind::Output;
+  bool has_place_for_each_score = false;  // Such Sums, which only a GPU takes, need no adding and may have 16 bits.
 };
 
 // Values that kernels compute.

@@ -213,7 +213,7 @@ Index recombine(const Index& index) {
 Index operator/(const Index& a, const Index& b) {
   if (a.constant() && b.constant()) return floor_div(a.offset(), b.offset());
   if (b == 1 || a == 0) return a;
-  if (!is_divisor(b)) return Index::unsimplified(AtomKind::Div, a, b);
+  if (!is_divisor(b)) return exact_quotient(a, b).value_or(Index::unsimplified(AtomKind::Div, a, b));
   const Index joined = recombine(a);
   if (is_below(joined, b)) return 0;
   const auto [quotient, remainder] = split(joined, b);
@@ -237,7 +237,7 @@ Index operator/(const Index& a, const Index& b) {
 Index operator%(const Index& a, const Index& b) {
   if (a.constant() && b.constant()) return floor_mod(a.offset(), b.offset());
   if (b == 1 || a == 0) return 0;
-  if (!is_divisor(b)) return Index::unsimplified(AtomKind::Mod, a, b);
+  if (!is_divisor(b)) return exact_quotient(a, b) ? 0 : Index::unsimplified(AtomKind::Mod, a, b);
   Index joined = recombine(a);
   if (is_below(joined, b)) return joined;
   Index remainder = split(joined, b).remainder;

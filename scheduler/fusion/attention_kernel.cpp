@@ -89,7 +89,7 @@ Store sum_store(const Node& result, NodeId id, const AttentionKernel& kernel, In
   Store store =
       inliner.store_to(id, {at[0] % sizes[0], at[1] % sizes[1], slot, at[kernel.is_by_keys() ? 3 : 2] % sizes[3]});
   store.per_column = true;
-  store.update = Update::Add;
+  store.update = result.as<node::AttentionResult>().has_place_for_each_score ? Update::Distinct : Update::Add;
   store.value = inliner.read(result.operands[1], at);
   return store;
 }

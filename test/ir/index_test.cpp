@@ -22,6 +22,16 @@ TEST(Index, RemovesDivisionsThatTheRangesDecide) {
   }
 }
 
+TEST(Index, FollowsRowsThatAreReadWithAnotherLength) {
+  for (const Index& length : {Index(100), Index::symbol(0)}) {
+    const Index i = loop(0, length);
+    const Index j = loop(1, length);
+    const Index position = length + i * (2 * length - 1) + j;
+    EXPECT_EQ(position / (2 * length), i) << length.text();
+    EXPECT_EQ(position % (2 * length), length - i + j) << length.text();
+  }
+}
+
 TEST(Index, JoinsDigitsAgain) {
   const Shape sizes = {Index::symbol(0), 12, Index::symbol(1), 64};
   const Index position = loop(0, product(sizes));

@@ -68,7 +68,7 @@ Collector::Collector(const Site& s, const Shape& scores, int64_t width, const Sc
     : s_(s),
       scores_(scores),
       sum_{expand(sum.amount, scores), expand(sum.place, scores), sum.size,
-           sum.factor ? expand(sum.factor, scores) : Value()},
+           sum.factor ? expand(sum.factor, scores) : Value(), sum.precision},
       is_in_order_(counts_through(without_repeats(sum.place), sum.size)),
       form_(choose_form(width)) {
   if (sum_.factor) never_store_work_for(sum_.factor);
@@ -77,7 +77,7 @@ Collector::Collector(const Site& s, const Shape& scores, int64_t width, const Sc
   never_store_work_for(sum_.place);
   if (form_ == Form::Queries) return;
   lay_out();
-  is_fixed_ = needs_fixed_point(s) && !(form_ == Form::Pairs && sizes_ == scores_);
+  is_fixed_ = needs_fixed_point(s) && !has_place_for_each_score();
   if (is_fixed_) magnitude_ = FixedPoint::magnitude(sum_.amount);
 }
 
@@ -134,8 +134,12 @@ void Collector::put_heads_outermost() {
 }
 
 Value Collector::sums_of(Value pass) const {
-  const Type type = contiguous_type(is_fixed_ ? DType::I64 : DType::F32, s_.place(), sizes_);
-  return s_.builder().attention_result(pass, {Kind::Sums}, type, {sum_.amount, slot_});
+  const bool only_stores = has_place_for_each_score() && s_.runs_gpu_kernels();
+  const Type type = contiguous_type(is_fixed_     ? DType::I64
+                                    : only_stores ? sum_.precision
+                                                  : DType::F32,
+                                    s_.place(), sizes_);
+  return s_.builder().attention_result(pass, {Kind::Sums, only_stores}, type, {sum_.amount, slot_});
 }
 
 Value Collector::row_sums_of(Value pass, Value amount) const {
@@ -168,7 +172,7 @@ void Collector::join_further_pass(Value pass) {
 }
 
 Value Collector::total() const {
-  const Value collected = fixed_ ? fixed_->decoded(collected_) : collected_;
+  const Value collected = fixed_ ? fixed_->decoded(collected_) : collected_.to(DType::F32);
   if (form_ == Form::Places) {
     const Value table = reshape(summed_over_repeats(collected, {1, 1, sum_.size, 1}), {columns_, sum_.size / columns_});
     return reshape(s_.builder().permute(table, {1, 0}), {sum_.size});

@@ -10,7 +10,8 @@ struct ScoreSum {
   Value amount;
   Value place;  // I64.
   Index size;
-  Value factor;  // Multiplies the amount, and stops even a NaN where it is zero. It may be missing.
+  Value factor;                  // Multiplies the amount, and stops even a NaN where it is zero. It may be missing.
+  DType precision = DType::F32;  // Eager rounds each score's gradient to that.
 };
 
 // Finds such a sum in two steps. A backward pass collects the amounts, in a form that it can fill quickly and that has
@@ -32,6 +33,7 @@ class Collector {
   // What has one number in the collection.
   enum class Form : uint8_t { Queries, Keys, Diagonals, Pairs, Places };
 
+  bool has_place_for_each_score() const { return form_ == Form::Pairs && sizes_ == scores_; }
   Form choose_form(int64_t width) const;
   void lay_out();
   void put_heads_outermost();

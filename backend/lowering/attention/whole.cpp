@@ -79,11 +79,13 @@ std::vector<ScoreSum> sums_of(const Site& s, const AttentionBuilder& attention) 
     s.require_broadcast(list.traced(position).sizes, attention.sizes());
     return list.as(position, dtype);
   };
+  const bool is_narrow = s.has(whole::kMask) && s.traced(whole::kMask).dtype == s.dtype();
   std::vector<ScoreSum> sums;
   sums.reserve(sizes.size());
   for (int k = 0; k < places.count(); ++k) {
     sums.push_back({attention.score_gradients(), for_each_score(places, k, DType::I64), sizes[k],
-                    factors.has(k) ? for_each_score(factors, k, DType::F32) : Value()});
+                    factors.has(k) ? for_each_score(factors, k, DType::F32) : Value(),
+                    is_narrow && !factors.has(k) ? s.dtype() : DType::F32});
   }
   return sums;
 }

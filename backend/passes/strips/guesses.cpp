@@ -121,7 +121,6 @@ std::vector<Guess> guesses_for(const Uses& uses, const TraceCall& weighing, Size
   }
   if (!may_cut_batch) std::erase(others, 0);
   std::ranges::copy(along_matrices(scores, uses, calls, others, sizes), std::back_inserter(guesses));
-  if (getenv("MATRICES")) std::ranges::stable_partition(guesses, &Guess::has_whole_matrices);
   return guesses;
 }
 

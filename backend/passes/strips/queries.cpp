@@ -11,7 +11,7 @@ Index offset_in(Tensor base, Tensor x) { return x.value->storage_offset - base.v
 // How often a distance in memory passes over all the queries.
 Index rounds_in(const Index& distance, const Index& step, const Queries& queries) {
   const Index round = step * queries.count;
-  return distance.evaluate(queries.sizes) < round.evaluate(queries.sizes) ? 0 : distance / round;
+  return distance.evaluate(queries.sizes) < round.evaluate(queries.sizes) ? 0 : distance / round.as_size();
 }
 
 std::optional<QueryAxis> axis_at_step(Tensor x, Tensor base, const Index& step, const Queries& queries) {

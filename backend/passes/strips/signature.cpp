@@ -120,6 +120,8 @@ class Labeller {
     if (name == "convolution" || name == "convolution_backward") return of_convolution();
     if (name == "index_select" || name == "index_add") return of_selection();
     if (name.find("_pool2d") != std::string_view::npos) return of_pooling();
+    if (name == "slice_backward" && operands_[0].sizes() == result_.sizes())
+      return broadcasting(all_axes(result_.rank()));
     if (name == "repeat") return of_repetition();
     if (name == "stack") return of_stack();
     if (name == "sum" || name == "max" || name == "min") return of_reduction(all_axes(operands_[0].rank()), true);

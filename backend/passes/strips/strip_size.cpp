@@ -19,6 +19,8 @@ constexpr int64_t kBytesOnCpu = 4 << 20;
 constexpr int64_t kFewestQueries = 128;
 constexpr int64_t kQueriesForWidth = 4;
 constexpr int64_t kQueriesOfWideHeads = 512;
+// Of all its heads, to occupy a GPU.
+constexpr int64_t kQueriesOfFusedAttention = 20'000;
 
 std::optional<int64_t> chosen_bytes() {
   const std::string chosen = environment("CUPOLA_STRIP_SIZE");
@@ -43,6 +45,14 @@ int64_t count_of_strips(int64_t queries, int64_t width, int64_t bytes, bool on_g
   if (queries <= 2 * fewest) return 1;
   // A power of two divides most lengths, and then the strips share their kernels.
   return static_cast<int64_t>(std::bit_floor<uint64_t>(std::min({2 * bytes / most, queries / fewest, kMostStrips})));
+}
+
+int64_t count_of_strips_of_matrices(int64_t matrices, int64_t queries, int64_t width, int64_t bytes, bool on_gpu,
+                                    bool is_fused) {
+  if (count_of_strips(queries, width, bytes, on_gpu, false) == 1) return 1;
+  const int64_t count = count_of_strips(matrices * queries, width, bytes, on_gpu, false);
+  if (!on_gpu || !is_fused || chosen_bytes()) return count;
+  return std::min(count, static_cast<int64_t>(std::bit_floor<uint64_t>(matrices * queries / kQueriesOfFusedAttention)));
 }
 
 }  // namespace cupola

@@ -14,4 +14,8 @@ int64_t most_bytes_in_one_strip(bool on_gpu);
 // `accumulates` says that each strip adds to the gradients of the keys or the values.
 int64_t count_of_strips(int64_t queries, int64_t width, int64_t bytes, bool on_gpu, bool accumulates);
 
+// The same for strips that each take some of so many matrices, which have that many queries.
+int64_t count_of_strips_of_matrices(int64_t matrices, int64_t queries, int64_t width, int64_t bytes, bool on_gpu,
+                                    bool is_fused);
+
 }  // namespace cupola

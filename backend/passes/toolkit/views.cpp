@@ -71,7 +71,7 @@ bool starts_at(Tensor x, Tensor other) { return x.value->storage_offset == other
 
 std::optional<Index> exact_quotient(const Index& a, const Index& b) {
   if (b == 0) return std::nullopt;
-  Index quotient = a / b;
+  Index quotient = a / b.as_size();
   return quotient * b == a ? std::optional(std::move(quotient)) : std::nullopt;
 }
 

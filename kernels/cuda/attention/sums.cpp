@@ -4,9 +4,10 @@
 namespace cupola::cuda {
 namespace {
 
-enum class Gathering : uint8_t { None, Runs, Diagonals };
+enum class Gathering : uint8_t { Apart, None, Runs, Diagonals };
 
 Gathering gathering_of(const AttentionKernel& kernel, const Store& store) {
+  if (store.update == Update::Distinct) return Gathering::Apart;
   const bool is_indirect = inputs_of(store).size() > 1;
   if (!kernel.is_by_keys() || is_indirect || !uses(store.address, Role::Loop, kRow)) return Gathering::Runs;
   const Index moved = substitute(store.address, [](const Atom& atom) -> std::optional<Index> {
@@ -56,6 +57,11 @@ void take_amounts(const AttentionTiles& tiles, Body& body, std::string_view is_s
   for_each_sum(tiles, Gathering::Runs,
                [&](int number, const Store& store) { add(fmt::format("runs{}[half].take", number), store); });
   for_each_sum(tiles, Gathering::None, [&](int, const Store& store) { add("add_amount", store); });
+  for_each_sum(tiles, Gathering::Apart, [&](int, const Store& store) {
+    const std::string sums = out.pointer(store.buffer);
+    const std::string place = body.address_of(store);
+    out.line("LANES({}) if ({}) {}[{}] = get({}, lane);", lanes, is_seen, sums, place, body.vector(store.value));
+  });
 }
 
 void finish_sums_of_tile(const AttentionTiles& tiles, const Index& first_line) {

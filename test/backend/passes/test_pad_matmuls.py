@@ -36,6 +36,27 @@ def test_only_large_half_matmuls_with_awkward_sizes_are_padded(sizes, settings):
     assert padded_tensors(sizes, **settings) == []
 
 
+def scores_and_back(q, k, v):
+    return (q @ k.mT).tanh() @ v
+
+
+def test_shallow_products_are_padded_only_where_kernels_take_the_padded_layout(monkeypatch):
+    monkeypatch.setenv("CUPOLA_MATMUL", "library")
+    sizes = [(16, 1501, 64)] * 3
+    written = {x for step in steps_on_a_gpu(scores_and_back, *sizes) for x in step.writes}
+    assert written == {"f16[16, 1504, 64]", "f16[16, 1501, 1504]", "f16[16, 1501, 64]"}
+    returned = steps_on_a_gpu(lambda q, k: q @ k.mT, *sizes[:2])
+    assert [step.writes for step in returned] == [["f16[16, 1501, 1501]"]]
+
+
+@needs_gpu
+@every_front_end
+def test_padding_a_batch_changes_no_result(front_end):
+    args = tuple(torch.randint(-1, 2, (16, 1501, 64), device="cuda").half() for _ in "qkv")
+    calls = library_calls(front_end, lambda q, k, v: (q @ k.mT).sign() @ v, args, rtol=0, atol=0)
+    assert not any([16, 64, 1501] in sizes for name, sizes in calls if name == "aten::bmm")
+
+
 @needs_gpu
 @every_front_end
 def test_padding_changes_no_result(front_end):

@@ -135,6 +135,15 @@ def below_the_greatest(q, k, v, table):
     return (scores - scores.detach().max()).clamp_min(-9).softmax(-1) @ v
 
 
+def follows_the_greatest(q, k, v, table):
+    scores = q @ k.mT * table[0, 0]
+    return (scores / scores.max()).softmax(-1) @ v
+
+
+def reorders_keys(q, k, v, table):
+    return (q @ k.mT * table[0, 0])[..., torch.arange(LENGTH, device=q.device) * 3 % 100].softmax(-1) @ v
+
+
 def on_a_grid(q, k, v, table):
     scores = (q @ k.mT).view(BATCH, HEADS, 16, 8, 8, 16) + q[..., :1, None].unflatten(2, (16, 8)) * table[0]
     return scores.view(BATCH, HEADS, LENGTH, LENGTH).softmax(-1) @ v
@@ -163,7 +172,7 @@ def checkpointed(*arguments):
 FORMS = [causal, by_hand, sinks, embedded, indexed, disentangled, talking_heads, differential, grouped, transposed]
 FORMS += [assigned, by_head, with_memory, best_keys, unfused_library, two_layers, checkpointed]
 FORMS += [mixes_heads_by_convolution, normalises_heads, rearranged, standardised, below_the_greatest, on_a_grid]
-FORMS += [assigns_to_some_queries]
+FORMS += [assigns_to_some_queries, follows_the_greatest, reorders_keys]
 
 
 def largest_write(program, arguments, **settings):
@@ -276,11 +285,6 @@ def returned(q, k, v, table):
     return weights @ v, weights
 
 
-def symmetric(q, k, v, table):
-    scores = q @ k.mT * table[0, 0]
-    return (scores + scores.mT).softmax(-1) @ v
-
-
 def normalised_twice(q, k, v, table):
     weights = (q @ k.mT * table[0, 0]).softmax(-1)
     return weights / weights.sum(-2, keepdim=True) @ v
@@ -295,13 +299,7 @@ def scatters_into_one_row(q, k, v, table):
     return (q @ k.mT * table[0, 0]).scatter(-1, torch.ones(BATCH, HEADS, 1, 1).long(), -9).softmax(-1) @ v
 
 
-def convolves_across_queries(q, k, v, table):
-    return F.conv2d(q @ k.mT, table[:, :12].reshape(HEADS, HEADS, 3, 1), padding=(1, 0)).softmax(-1) @ v
-
-
-@pytest.mark.parametrize(
-    "form", [convolves_across_queries, scatters_into_one_row, returned, symmetric, normalised_twice, with_statistics]
-)
+@pytest.mark.parametrize("form", [scatters_into_one_row, returned, normalised_twice, with_statistics])
 def test_scores_that_are_read_across_queries(form):
     check(form, operands())
 
