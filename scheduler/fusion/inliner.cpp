@@ -7,11 +7,29 @@
 namespace cupola {
 namespace {
 
+constexpr int64_t kMostUnguardedElements = 1024;
+
 bool is_zero(const Scalar& scalar) { return scalar.kind == ScalarKind::Literal && scalar.literal == Literal(); }
 
 bool is_guarded_load(const KernelBody& kernel, ScalarId id) {
   const Scalar& scalar = kernel.scalars[id];
   return scalar.kind == ScalarKind::Load && scalar.guard != kNoScalar && !kernel.buffers[scalar.buffer].by_value;
+}
+
+// Whether the coordinates lie in the tensor wherever the kernel runs. An index is checked only under its guard.
+bool are_always_within(const Inliner::Coordinates& at, const Shape& sizes, const KernelBody& kernel) {
+  std::vector<ScalarId> indices;
+  for (size_t axis = 0; axis < at.size(); ++axis) {
+    if (!is_nonnegative(at[axis]) || !is_nonnegative(sizes[axis] - 1 - at[axis])) return false;
+    for_each_atom(at[axis], [&](const Atom& atom) {
+      if (atom.is_variable(Role::Indirect)) indices.push_back(atom.id);
+    });
+  }
+  const std::vector<bool> reached = indices.empty() ? std::vector<bool>() : reachable_from(kernel, indices);
+  for (size_t id = 0; id < reached.size(); ++id) {
+    if (reached[id] && kernel.scalars[id].guard != kNoScalar) return false;
+  }
+  return true;
 }
 
 }  // namespace
@@ -43,6 +61,10 @@ ScalarId Inliner::load(NodeId slot, const Coordinates& at, ScalarId guard) {
   const Type& type = graph_[slot].type;
   // An empty tensor has no memory, and the loop around this load never runs.
   if (product(type.sizes) == 0) return builder_.literal(type.dtype, {});
+  // Under a guard, each lane would load for itself what all could share.
+  const bool is_small =
+      product(type.sizes).range().high <= kMostUnguardedElements && product(type.sizes).range().low > 0;
+  if (guard != kNoScalar && is_small && are_always_within(at, type.sizes, builder_.kernel())) guard = kNoScalar;
   const auto [buffer, address] = locate(slot, at);
   return builder_.add(
       Scalar{.kind = ScalarKind::Load, .dtype = type.dtype, .guard = guard, .buffer = buffer, .index = address});

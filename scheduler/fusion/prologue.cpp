@@ -26,6 +26,18 @@ bool is_pointwise(const Node& node) {
   return node.is<node::Literal, node::Iota, node::Map, node::Require, node::Reindex, node::Concat>();
 }
 
+// The share of a node's elements that are not its padding.
+double unpadded_share(const Graph& graph, const Node& node) {
+  if (!node.is<node::Concat>()) return 1;
+  double elements = 0;
+  for (const NodeId id : node.operands) {
+    const Node& part = graph[id];
+    if (!graph[part.rearranges() ? part.operands[0] : id].is<node::Literal>())
+      elements += elements_in(part, graph.hints);
+  }
+  return std::max(elements, 1.0) / elements_in(node, graph.hints);
+}
+
 }  // namespace
 
 bool Prologue::expands() const { return bytes_read <= kMostBytesOfPackedWeight; }
@@ -39,6 +51,7 @@ Prologue prologue_of(const Graph& graph, NodeId operand) {
   prologue.repeats = shown / elements;
   // How many of each node's elements are asked for. Users come after their operands, so the last one is complete.
   std::map<NodeId, double> wanted = {{operand, elements}};
+  double unpadded = 1;
   while (!wanted.empty() && prologue.nodes <= kMostNodes) {
     const auto last = wanted.extract(std::prev(wanted.end()));
     const Node& node = graph[last.key()];
@@ -53,10 +66,12 @@ Prologue prologue_of(const Graph& graph, NodeId operand) {
     for (const NodeId used : node.operands) wanted[used] = std::max(wanted[used], count);
     if (node.is<node::Literal>() || node.rearranges()) continue;
     ++prologue.nodes;
+    unpadded = std::min(unpadded, unpadded_share(graph, node));
     prologue.last_origin = std::max(prologue.last_origin, node.origin);
     prologue.has_arithmetic |= !node.is<node::Concat>();
     prologue.in_quant_region &= node.in_quant_region;
   }
+  prologue.bytes_read /= unpadded;
   return prologue;
 }
 

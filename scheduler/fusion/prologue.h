@@ -12,7 +12,7 @@ struct Prologue {
   DType dtype = DType::F32;
   int nodes = 0;          // Views aside. The count stops once it is too large.
   int last_origin = -1;   // The operator that it ends in.
-  double bytes_read = 0;  // For each byte of its results.
+  double bytes_read = 0;  // For each byte of its results, apart from their padding.
   double repeats = 1;     // How often a broadcast shows each of its results.
   double codes = 0;       // The bits in the largest tensor of integers or 8-bit floats that it reads from.
   bool is_pointwise = true;

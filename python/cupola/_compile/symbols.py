@@ -57,21 +57,6 @@ class Symbols:
         expression = self._expression(integer)
         return int(expression) if expression.is_Integer else self._convert(expression)
 
-    def strides_of(self, tensor: torch.Tensor) -> list[int | Index]:
-        """Torch multiplies by max(size, 1). That hides which layouts are alike, and matters only to an empty tensor."""
-        symbolic = (size for size in tensor.shape if isinstance(size, torch.SymInt))
-        sizes = tuple(self._expression(size) for size in symbolic if size.node.hint is not None)
-
-        def plain(stride: torch.SymInt) -> int | Index:
-            expression = _if_not_empty(self._expression(stride), sizes)
-            return (
-                self._convert(expression)
-                if expression.free_symbols and self._is_index(expression)
-                else self.index(stride)
-            )
-
-        return [stride if isinstance(stride, int) else plain(stride) for stride in tensor.stride()]
-
     def index_of_symbol(self, symbol: sympy.Symbol, asker: "Symbols") -> Index:
         self._shape_env = asker._shape_env
         return self._convert(symbol)
@@ -173,16 +158,6 @@ class Symbols:
         operands = {s: self._floats.get(s) or self._convert(s) for s in sorted(expression.free_symbols, key=str)}
         reading = Reading(expression, self._evaluate_on_host(expression, operands), Source.NUMBER)
         return self._add_symbol(expression, reading, Index(0), Index(1))
-
-
-@functools.lru_cache(maxsize=1024)
-def _if_not_empty(stride: sympy.Expr, sizes: tuple[sympy.Expr, ...]) -> sympy.Expr:
-    def factors_of(size: sympy.Expr) -> set[sympy.Expr]:
-        return {factor for factor in sympy.Mul.make_args(size) if not (factor.is_Integer and factor > 0)}
-
-    known = set().union(*map(factors_of, sizes))
-    floors = (x for x in stride.atoms(functions.Max, sympy.Max) if len(x.args) == 2 and 1 in x.args)
-    return stride.xreplace({x: size for x in floors for size in x.args if size != 1 and factors_of(size) <= known})
 
 
 def _fold_of(expression: sympy.Expr) -> Callable[[Index, Index], Index] | None:

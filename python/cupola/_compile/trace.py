@@ -323,7 +323,7 @@ class Translator:
         index: Callable[[Any], Index | int] = self._symbols.index
         for value, example in known:
             if isinstance(example, torch.Tensor):
-                sizes, strides = list(map(index, example.shape)), self._symbols.strides_of(example)
+                sizes, strides = list(map(index, example.shape)), list(map(index, example.stride()))
                 self._trace.set_layout(value, sizes, strides, index(example.storage_offset()))
         return values
 
