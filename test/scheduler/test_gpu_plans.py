@@ -76,3 +76,21 @@ def test_many_long_operands_do_not_make_one_huge_kernel():
 
     kernels = cupola.explain(program, (list(torch.randn(20, 8, 8)),), target="sm_90").kernels
     assert max(kernel.source[kernel.source.rindex("KERNEL(") :].count("sin") for kernel in kernels) <= 500
+
+
+def test_padding_does_not_make_an_operand_worth_computing_in_a_matmul():
+    def program(tokens, x):
+        return tokens @ F.pad(x * 3, (0, 2048))
+
+    assert kinds(program, torch.randn(48, 1024).half(), torch.randn(1024, 2048).half())[0] == "pointwise"
+
+
+@pytest.mark.parametrize(("is_checked", "guarded_loads"), [(False, 1), (True, 3)])
+def test_small_operands_under_padding_need_no_guard_unless_an_index_does(is_checked, guarded_loads):
+    def program(x, scales, index):
+        return F.pad(x * (scales[index] if is_checked else scales[:9, None]), (3, 2))
+
+    arguments = torch.randn(9, 123), torch.randn(20), torch.randint(20, (9, 123))
+    (kernel,) = cupola.explain(program, arguments, target="sm_90").kernels
+    body = kernel.source[kernel.source.rindex("KERNEL(") :].splitlines()
+    assert sum("if (get(" in line and ", in" in line for line in body) == guarded_loads
