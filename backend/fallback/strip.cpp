@@ -8,7 +8,7 @@ namespace {
 
 at::Tensor strip_of(const at::Tensor& x, int64_t axis, const at::Tensor& first, int64_t length,
                     std::optional<int64_t> /*key_axis*/) {
-  return x.index_select(axis, at::arange(length, first.options()).add(first));
+  return x.index_select(axis, at::arange(length, first.options()).add(first.clamp(0, x.size(axis) - length)));
 }
 
 }  // namespace

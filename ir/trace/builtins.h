@@ -34,7 +34,7 @@ constexpr std::string_view kFlexAttentionBackward = "flex_attention_backward#";
 constexpr std::string_view kAttention = "cupola::attention";
 constexpr std::string_view kAttentionBackward = "cupola::attention_backward";
 // So is this: (x, axis, first, length, key axis or None). It gives that range of the axis, whose start is an I64 tensor
-// with no axes. The work behind x that varies along both axes is done for that range alone.
+// with no axes, and is clamped to fit. The work behind x that varies along both axes is done for that range alone.
 constexpr std::string_view kStrip = "cupola::strip";
 // And these. (device): the seed of the trace's random calls there, as an I64 tensor of size 1.
 constexpr std::string_view kSeed = "cupola::seed";

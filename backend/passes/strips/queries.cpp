@@ -46,8 +46,8 @@ bool Queries::lie_along(Tensor x, const QueryAxis& at) const {
 
 std::optional<QueryAxis> Queries::axis_of(Tensor x, Tensor base, Tensor known, const QueryAxis& at) const {
   const Index step = step_of(known, base, at);
-  const bool is_plain = step != 0 && dense_order(base.sizes(), View(base).strides, sizes) &&
-                        axis_at_step(base, base, step, *this) && axis_at_step(known, base, step, *this) == at;
+  const bool is_plain = step != 0 && !may_overlap(base.type(), sizes) && axis_at_step(base, base, step, *this) &&
+                        axis_at_step(known, base, step, *this) == at;
   return is_plain ? axis_at_step(x, base, step, *this) : std::nullopt;
 }
 

@@ -19,7 +19,7 @@ struct Queries {
 
   bool lie_along(Tensor x, const QueryAxis& at) const;
   // Of a tensor in the memory of `base`, given where `known` has them, which is in that memory too. It is empty
-  // unless the base is dense, and both keep each query's elements apart from the others'.
+  // if the base overlaps itself, or unless both keep each query's elements apart from the others'.
   std::optional<QueryAxis> axis_of(Tensor x, Tensor base, Tensor known, const QueryAxis& at) const;
   // The layout of such a tensor if its base held only so many queries. Its offset counts from the base's.
   TraceValue in_strip(Tensor x, Tensor base, const QueryAxis& at, const Index& length) const;

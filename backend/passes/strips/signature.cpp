@@ -106,6 +106,12 @@ class Labeller {
                                              {"kthvalue", 2},
                                              {"var_mean.correction", 1},
                                              {"std_mean.correction", 1}};
+    static const Names pools = {"avg_pool2d",
+                                "avg_pool2d_backward",
+                                "_adaptive_avg_pool2d",
+                                "_adaptive_avg_pool2d_backward",
+                                "max_pool2d_with_indices",
+                                "max_pool2d_with_indices_backward"};
     const std::string_view name = short_name(call_);
     if (operands_.empty() || (name == "native_dropout" && !constant_of(argument(1)))) return std::nullopt;
     if (is_product(call_)) return of_product();
@@ -119,8 +125,8 @@ class Labeller {
     if (name == "native_layer_norm" || name == "native_layer_norm_backward") return of_layer_norm();
     if (name == "convolution" || name == "convolution_backward") return of_convolution();
     if (name == "index_select" || name == "index_add") return of_selection();
-    if (name.find("_pool2d") != std::string_view::npos) return of_pooling();
-    if (name == "slice_backward" && operands_[0].sizes() == result_.sizes())
+    if (pools.contains(name)) return of_pooling();
+    if ((name == "slice_backward" || name == "slice_scatter") && operands_.back().sizes() == result_.sizes())
       return broadcasting(all_axes(result_.rank()));
     if (name == "repeat") return of_repetition();
     if (name == "stack") return of_stack();

@@ -55,7 +55,13 @@ def merges_its_heads(q, k, v, table):
     return ((q.flatten(0, 1) @ k.flatten(0, 1).mT + bias).softmax(-1) @ v.flatten(0, 1)).view_as(q)
 
 
-SHIFTS = [conformer, parakeet, wraps_around, xlnet, merges_its_heads]
+def updates_its_bias(q, k, v, table):
+    bias = relative(q + table[:, None, :WIDTH], k, v)
+    bias *= distances(q, k) > -9
+    return (q @ k.mT + bias).softmax(-1) @ v
+
+
+SHIFTS = [updates_its_bias, conformer, parakeet, wraps_around, xlnet, merges_its_heads]
 
 
 def symmetric(q, k, v, table):
@@ -102,6 +108,24 @@ def test_a_fused_attention_with_the_product_in_its_bias(form, device):
         torch.testing.assert_close(compiled(form)(*arguments), form(*arguments), rtol=1e-4, atol=1e-4)
         assert largest_write(form, arguments) <= SCORES // 2
     assert "attention" in {kernel.kind for kernel in report.kernels}
+
+
+def pools_by_samples(q, k, v, table):
+    samples = q.detach()[:, :, 0, :2].sigmoid()
+    return (
+        F.fractional_max_pool2d(q @ k.mT * table[0, 0], 2, (100, LENGTH - 1), _random_samples=samples).softmax(-1)
+        @ v[:, :, 1:]
+    )
+
+
+def has_a_complex_operand(q, k, v, table):
+    scores = q @ k.mT * table[0, 0]
+    return ((scores + scores.mT) * (distances(q, k) / 99 + 1j)).abs().softmax(-1) @ v
+
+
+@pytest.mark.parametrize("form", [pools_by_samples, has_a_complex_operand])
+def test_unusual_operands(form):
+    check(form, operands(batch=BATCH))
 
 
 @pytest.mark.parametrize("where", [80, 90, GPU])
