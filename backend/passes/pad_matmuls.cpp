@@ -12,9 +12,9 @@ namespace {
 
 constexpr int64_t kMultiple = 8;
 // For each element that is copied. A slow product loses about a hundredth of the time that a copy takes.
-constexpr double kFewestProductsPerCopy = 200;
+constexpr int64_t kFewestProductsPerCopy = 200;
 // Below this, the launches of the copies count.
-constexpr double kFewestProducts = 0x1p31;
+constexpr int64_t kFewestProducts = int64_t{1} << 31;
 
 struct Matmul {
   std::optional<Tensor> bias;
@@ -62,7 +62,9 @@ Tensor before_copies(const Uses& uses, Tensor matrix) {
 
 Gaps gaps_of(const Matmul& matmul) {
   // Only an axis that is innermost in some matrix needs it. N is so in the result.
-  const auto gap = [](const Index& size, bool is_innermost) { return is_innermost ? -size % kMultiple : 0; };
+  const auto gap = [&](const Index& size, bool is_innermost) {
+    return is_innermost && (size.constant() || matmul.result.rank() == 3) ? -size % kMultiple : 0;
+  };
   return {gap(matmul.left.size(-2), is_transposed(matmul.left)),
           gap(matmul.left.size(-1), !is_transposed(matmul.left) || is_transposed(matmul.right)),
           gap(matmul.right.size(-1), true)};
@@ -75,43 +77,64 @@ bool takes_any_layout(const TraceCall* call) {
   return lowering::is_attention(call->call) || std::ranges::count(lowered, call->call.op) > 0;
 }
 
-// A large matrix that a kernel writes or reads is padded there for nothing, as attention's scores are. That pays at the
-// planned sizes. A copy must pay at every size that the graph may see, so a size that may be small rules it out.
-bool pays(const Uses& uses, const Matmul& matmul, const Gaps& gaps, Sizes planned) {
-  const auto saves_more_than = [&](const std::array<bool, 3>& is_copied, const auto& value_of) {
-    const auto size = [&](Tensor x, int axis) {
-      return static_cast<double>(std::max<int64_t>(value_of(x.size(axis)), 0));
-    };
-    const double batch = matmul.result.rank() == 3 ? size(matmul.result, 0) : 1;
-    const auto [m, k, n] = std::array{size(matmul.left, -2), size(matmul.left, -1), size(matmul.right, -1)};
-    const double copies = (is_copied[0] ? m * k : 0) + (is_copied[1] ? k * n : 0) + (is_copied[2] ? m * n : 0);
-    return m * k * n >= kFewestProductsPerCopy * copies && batch * m * k * n >= kFewestProducts;
-  };
-  std::array changes = {gaps.m != 0 || gaps.k != 0, gaps.k != 0 || gaps.n != 0, gaps.m != 0 || gaps.n != 0};
-  if (changes == std::array{false, false, false}) return false;
-  const bool is_static = gaps.m.constant() && gaps.k.constant() && gaps.n.constant();
-  if (is_static && saves_more_than(changes, [](const Index& size) { return size.range().low; })) return true;
+// Of the left operand, the right one and the result.
+using Copied = std::array<bool, 3>;
+
+// Padding pays if neither is negative.
+std::array<Index, 2> margins_of(const Index& batch, const Index& m, const Index& k, const Index& n,
+                                const Copied& copied) {
+  const Index copies = (copied[0] ? m * k : 0) + (copied[1] ? k * n : 0) + (copied[2] ? m * n : 0);
+  return {batch * m * k * n - kFewestProducts, m * k * n - kFewestProductsPerCopy * copies};
+}
+
+// At every size that the graph may see, so a size that may be small rules it out.
+bool pays_with_copies(const Matmul& matmul, const Copied& changed) {
+  const auto least = [](Tensor x, int axis) { return std::max<int64_t>(x.size(axis).range().low, 0); };
+  const auto margins = margins_of(matmul.result.rank() == 3 ? least(matmul.result, 0) : 1, least(matmul.left, -2),
+                                  least(matmul.left, -1), least(matmul.right, -1), changed);
+  return std::ranges::all_of(margins, is_nonnegative);
+}
+
+// Such are attention's scores. A matrix that kernels write or read is padded there for nothing.
+bool pays_in_a_batch(const Uses& uses, const Matmul& matmul, const Copied& changed, const PassContext& context) {
   const auto is_free = [&](Tensor operand) {
     const auto is_product = [](const TraceCall* reader) { return reader->call.op.ends_with("mm"); };
     return takes_any_layout(uses.producer(operand)) && !uses.is_output(operand) &&
            std::ranges::all_of(uses.readers(operand), is_product);
   };
-  const std::array copied = {changes[0] && !is_free(matmul.left), changes[1] && !is_free(matmul.right),
-                             changes[2] && (uses.is_output(matmul.result) ||
-                                            !std::ranges::all_of(uses.readers(matmul.result), takes_any_layout))};
-  return copied != changes && saves_more_than(copied, [&](const Index& size) { return size.evaluate(planned); });
+  const bool is_read_freely =
+      !uses.is_output(matmul.result) && std::ranges::all_of(uses.readers(matmul.result), takes_any_layout);
+  const Copied copied = {changed[0] && !is_free(matmul.left), changed[1] && !is_free(matmul.right),
+                         changed[2] && !is_read_freely};
+  if (matmul.result.rank() != 3 || copied == changed) return false;
+  const auto holds = [&](const Index& margin) {
+    if (margin.constant()) return margin.offset() >= 0;
+    if (!context.assume || !is_known_at_entry(uses.trace(), margin)) return false;
+    const bool is_enough = margin.evaluate(context.sizes.empty() ? uses.trace().hints : context.sizes) >= 0;
+    context.assume(is_enough ? margin : -1 - margin);
+    return is_enough;
+  };
+  return std::ranges::all_of(
+      margins_of(matmul.left.size(0), matmul.left.size(1), matmul.left.size(2), matmul.right.size(2), copied), holds);
+}
+
+bool pays(const Uses& uses, const Matmul& matmul, const Gaps& gaps, const PassContext& context) {
+  const Copied changed = {gaps.m != 0 || gaps.k != 0, gaps.k != 0 || gaps.n != 0, gaps.m != 0 || gaps.n != 0};
+  const bool is_static = gaps.m.constant() && gaps.k.constant() && gaps.n.constant();
+  return changed != Copied{} &&
+         ((is_static && pays_with_copies(matmul, changed)) || pays_in_a_batch(uses, matmul, changed, context));
 }
 
 class Padder {
  public:
-  explicit Padder(Sizes planned) : planned_(planned) {}
+  explicit Padder(const PassContext& context) : context_(context) {}
 
   void operator()(Rewriter& r, const TraceCall& call) {
     if (call.has_effects) padded_.clear();
     const std::optional<Matmul> matmul = half_matmul_on_gpu(r, call);
     if (!matmul) return;
     const Gaps gaps = gaps_of(*matmul);
-    if (!pays(r, *matmul, gaps, planned_.empty() ? r.hints() : planned_)) return;
+    if (!pays(r, *matmul, gaps, context_)) return;
     std::vector<Argument> arguments = call.call.arguments;
     auto next = arguments.begin();
     if (matmul->bias) *next++ = pad(r, *matmul->bias, {gaps.n});
@@ -162,12 +185,12 @@ class Padder {
     return copy;
   }
 
-  Sizes planned_;
+  const PassContext& context_;
   std::vector<Padded> padded_;  // A gradient feeds two matmuls.
 };
 
 }  // namespace
 
-Trace pad_matmuls(Trace trace, const PassContext& context) { return rewrite(std::move(trace), Padder(context.sizes)); }
+Trace pad_matmuls(Trace trace, const PassContext& context) { return rewrite(std::move(trace), Padder(context)); }
 
 }  // namespace cupola::passes
