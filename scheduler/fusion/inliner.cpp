@@ -60,10 +60,10 @@ std::pair<int, Index> Inliner::locate(NodeId slot, const Coordinates& at) {
 ScalarId Inliner::load(NodeId slot, const Coordinates& at, ScalarId guard) {
   const Type& type = graph_[slot].type;
   // An empty tensor has no memory, and the loop around this load never runs.
-  if (product(type.sizes) == 0) return builder_.literal(type.dtype, {});
+  const Index elements = product(type.sizes);
+  if (elements == 0) return builder_.literal(type.dtype, {});
   // Under a guard, each lane would load for itself what all could share.
-  const bool is_small =
-      product(type.sizes).range().high <= kMostUnguardedElements && product(type.sizes).range().low > 0;
+  const bool is_small = elements.range().high <= kMostUnguardedElements && elements.range().low > 0;
   if (guard != kNoScalar && is_small && are_always_within(at, type.sizes, builder_.kernel())) guard = kNoScalar;
   const auto [buffer, address] = locate(slot, at);
   return builder_.add(
