@@ -20,6 +20,7 @@ from cupola._compile.quant import inline_regions
 from cupola._compile.recomputation import recompute_masks, recompute_unpacked_weights
 from cupola._compile.saved_layouts import save_in_chosen_layouts
 from cupola._compile.saved_tensors import SavedTensors
+from cupola._compile.strided_gradients import pad_instead_of_scattering
 from cupola._compile.strips import keep_no_products_in_masks, keep_no_scores
 from cupola._compile.whole_attention import drop_copies_of_outputs
 from cupola._torch_compat.aot_autograd import aot_config, min_cut_rematerialization_partition
@@ -42,6 +43,7 @@ def partition(
     drop_copies_of_outputs(joint.graph)
     permute_instead_of_transposing(joint.graph)
     sum_inside_attention(joint.graph)
+    pad_instead_of_scattering(joint.graph)
     select_instead_of_scattering(joint.graph)
     skip_one_hot_sums(joint.graph)
     drop_unread_running_statistics(joint.graph)

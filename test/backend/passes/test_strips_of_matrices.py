@@ -61,7 +61,13 @@ def updates_its_bias(q, k, v, table):
     return (q @ k.mT + bias).softmax(-1) @ v
 
 
-SHIFTS = [updates_its_bias, conformer, parakeet, wraps_around, xlnet, merges_its_heads]
+def zipformer(q, k, v, table):
+    products = (q + table[:, None, :WIDTH]) @ torch.cat([k, v], 2)[:1, :, 1:].mT
+    strides = *products.stride()[:2], products.stride(2) - 1, 1
+    return (q @ k.mT + products.as_strided((*q.shape[:3], q.shape[2]), strides, q.shape[2] - 1)).softmax(-1) @ v
+
+
+SHIFTS = [zipformer, updates_its_bias, conformer, parakeet, wraps_around, xlnet, merges_its_heads]
 
 
 def symmetric(q, k, v, table):
@@ -160,11 +166,12 @@ def test_strips_drop_what_the_whole_call_does(batch, device, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_dynamic_batches_and_lengths(dtype):
-    ours = compiled(conformer, dynamic=True)
+@pytest.mark.parametrize("form", [conformer, zipformer])
+def test_dynamic_batches_and_lengths(form, dtype):
+    ours = compiled(form, dynamic=True)
     for batch, length in (7, 9), (2, 131), (5, 301):
         arguments = operands(dtype=dtype, batch=batch, queries=length, keys=length)
-        assert_gradients_near(ours, conformer, arguments, 1e-5)
+        assert_gradients_near(ours, form, arguments, 1e-5)
     gradient = torch.randn_like(arguments[0])
     assert peak_bytes(lambda: training(ours, arguments, gradient)) < 3 * 5 * HEADS * 301 * 301 * dtype.itemsize
 
