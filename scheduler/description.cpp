@@ -251,7 +251,9 @@ class Describer {
 
   std::string reason_for_attention() const {
     const auto& kernel = std::get<AttentionKernel>(kernel_);
-    return std::string("The scores are never stored.") +
+    return std::string(kernel.is_weighted()   ? "It adds up the gradient of one factor of a product in the bias."
+                       : kernel.sides.empty() ? "The scores are never stored."
+                                              : "Neither the scores nor the products in their bias are stored.") +
            (kernel.is_always(kernel.needed, true) ? "" : " Keys that the mask hides are skipped, a tile at a time.");
   }
 

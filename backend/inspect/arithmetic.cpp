@@ -99,7 +99,8 @@ Arithmetic of_matmul(const MatmulKernel& kernel, Sizes symbols) {
 // Each backward pass computes the scores and their gradients again.
 Arithmetic of_attention(const AttentionKernel& kernel, Sizes symbols) {
   const int64_t scores = (kernel.batches * kernel.key_heads * kernel.rows() * kernel.keys).evaluate(symbols);
-  const int depth = kernel.width * (kernel.backward ? 2 : 1) + kernel.value_width * (kernel.is_by_keys() ? 2 : 1);
+  int depth = kernel.width * (kernel.backward ? 2 : 1) + kernel.value_width * (kernel.is_by_keys() ? 2 : 1);
+  for (const AttentionKernel::Side& side : kernel.sides) depth += side.width;
   return {2 * scores * depth, kernel.dtype()};
 }
 

@@ -164,7 +164,7 @@ Value Builder::matmul(node::Matmul matmul, const std::vector<Value>& operands, T
 }
 
 Value Builder::attention(node::Attention attention, const std::vector<Value>& operands) {
-  Node node{attention, {.kind = ValueKind::Opaque, .place = operands.at(0).place()}};
+  Node node{std::move(attention), {.kind = ValueKind::Opaque, .place = operands.at(0).place()}};
   for (const Value& operand : operands) node.operands.push_back(operand.id());
   return append(std::move(node));
 }

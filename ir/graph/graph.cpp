@@ -42,7 +42,7 @@ std::string text_of_operation(const Node& node) {
           [](const node::Scatter& scatter) { return "scatter " + text_of(scatter.coordinates); },
           [](const node::Attention& each) { return fmt::format("attention {}", static_cast<int>(each.pass)); },
           [](const node::AttentionResult& result) { return fmt::format("result {}", static_cast<int>(result.kind)); },
-          [](const node::Scores& scores) { return fmt::format("scores {}", static_cast<int>(scores.kind)); },
+          [](const node::Scores& each) { return fmt::format("scores {}", static_cast<int>(each.kind) + each.number); },
           [](const node::Write&) { return std::string("write"); },
           [](const node::Call& call) { return "call " + call.call->op; },
       },

@@ -120,9 +120,11 @@ struct Scores {
   enum class Kind : uint8_t {
     Products,   // Each query times each key.
     Gradients,  // The gradient of each score that the softmax takes.
+    Side,       // The Attention's side product of that number.
   };
 
   Kind kind = Kind::Products;
+  int number = 0;
   bool operator==(const Scores&) const = default;
 };
 
@@ -207,7 +209,17 @@ struct Scatter {
 // only results.
 struct Attention {
   // Each backward pass computes the weights again, so that nothing is summed across threads in an unknown order.
-  enum class Pass : uint8_t { Forward, ByQueries, ByKeys };
+  // The weighted pass has no softmax. Its Gradient is the sum of the keys, each times its slot, and it reads neither
+  // values nor dropout.
+  enum class Pass : uint8_t { Forward, ByQueries, ByKeys, Weighted };
+
+  // A side product multiplies two further lines for each score. They come from two operands, after all the others,
+  // which are [batch, heads, lines, width]. Heads are then not grouped. For query i of Q and key j of K, they are:
+  enum class Side : uint8_t {
+    Direct,   // Lines i and j.
+    ByQuery,  // Lines i and j - i + Q - 1.
+    ByKey,    // Lines j and i - j + K - 1.
+  };
 
   static constexpr int kQuery = 0;  // [batch, heads, queries, width].
   static constexpr int kKey = 1;    // [batch, key heads, keys, width]. Neighbouring heads share a key head.
@@ -219,7 +231,7 @@ struct Attention {
   static constexpr int kNeeded = 5;   // A key of the block has some weight.
   static constexpr int kMixed = 6;    // The slots differ in it from their masked forms.
   static constexpr int kDropout = 7;  // The slot that multiplies each weight.
-  // The backward passes have these too.
+  // The passes by queries and by keys have these too.
   static constexpr int kOutputGradient = 8;
   static constexpr int kSlope = 9;  // The slots that give the gradient of a product, one for each of the two above.
   static constexpr int kMaskedSlope = 10;
@@ -240,6 +252,7 @@ struct Attention {
   std::optional<double> scale;
   bool blank_rows_are_nan = false;  // Else a row whose scores are all minus infinity gives zeros.
   bool is_batch_invariant = false;
+  std::vector<Side> sides;
 };
 
 // Effects.

@@ -33,6 +33,15 @@ struct AttentionKernel : KernelBody {
   ScalarId masked = kNoScalar;
   ScalarId dropout = kNoScalar;
 
+  struct Side {
+    node::Attention::Side kind;
+    int width = 1;
+    ScalarId first = kNoScalar;  // These two are by line and element.
+    ScalarId second = kNoScalar;
+    ScalarId product = kNoScalar;  // By query and key. The printer binds it.
+  };
+  std::vector<Side> sides;
+
   // By block of queries and block of keys.
   ScalarId needed = kNoScalar;
   ScalarId mixed = kNoScalar;
@@ -43,7 +52,7 @@ struct AttentionKernel : KernelBody {
   ScalarId peak = kNoScalar;   // Forward: a row's greatest slot. With a scale, times that and log2(e).
   ScalarId total = kNoScalar;  // Forward: a row's sum of exponentials, which any store may read.
 
-  // What the backward passes have too, as in node::Attention.
+  // What the backward passes have too, as in node::Attention. The weighted one has only `own_stores`.
   struct Backward {
     ScalarId output_gradient = kNoScalar;  // By query and element.
     ScalarId peak = kNoScalar;             // These three are by query.
@@ -65,8 +74,9 @@ struct AttentionKernel : KernelBody {
   std::optional<Backward> backward;
 
   bool is_by_keys() const { return settings.pass == node::Attention::Pass::ByKeys; }
+  bool is_weighted() const { return settings.pass == node::Attention::Pass::Weighted; }
   bool needs_score_gradients() const {
-    return backward && !(backward->own_stores.empty() && backward->row_stores.empty() && backward->sum_stores.empty());
+    return backward && !is_weighted() && !(backward->own_stores.empty() && backward->row_stores.empty() && backward->sum_stores.empty());
   }
   bool has_sums() const { return backward && !backward->sum_stores.empty(); }
   bool has_dropout() const {
@@ -78,6 +88,7 @@ struct AttentionKernel : KernelBody {
   // The lines that a GPU's blocks share out, and those that go by each.
   Index held_lines() const { return is_by_keys() ? keys : rows(); }
   Index streamed_lines() const { return is_by_keys() ? queries : keys; }
+  Index diagonals() const { return queries + keys - 1; }
   Index query_blocks() const { return ceil_div(queries, settings.block_queries); }
   Index key_blocks() const { return ceil_div(keys, settings.block_keys); }
   // Whether the Bool scalar is that literal.

@@ -33,6 +33,7 @@ constexpr std::string_view kFlexAttentionBackward = "flex_attention_backward#";
 // Nor are these, which are operators: see backend/fallback/attention.h.
 constexpr std::string_view kAttention = "cupola::attention";
 constexpr std::string_view kAttentionBackward = "cupola::attention_backward";
+constexpr std::string_view kSideGradient = "cupola::side_gradient";
 // So is this: (x, axis, first, length, key axis or None). It gives that range of the axis, whose start is an I64 tensor
 // with no axes, and is clamped to fit. The work behind x that varies along both axes is done for that range alone.
 constexpr std::string_view kStrip = "cupola::strip";

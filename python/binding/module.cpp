@@ -19,13 +19,22 @@ Options make_options(const std::vector<std::pair<std::string, OptionValue>>& ite
   return resolve ? resolved(options) : options;
 }
 
+lowering::AttentionHeads heads_of(py::handle device, py::handle dtype, int64_t width, int64_t value_width) {
+  return {std::get<Place>(torch_argument(device).value().value), std::get<DType>(torch_argument(dtype).value().value),
+          width, value_width};
+}
+
 bool takes_whole_attention(const Options& options, py::handle device, py::handle dtype, int64_t width,
                            int64_t value_width, bool has_mask, bool is_otherwise_unfused, int64_t scores) {
-  const auto place = std::get<Place>(torch_argument(device).value().value);
-  return lowering::takes_whole_attention(
-      lowering_options(place.is_cpu(), options),
-      {place, std::get<DType>(torch_argument(dtype).value().value), width, value_width},
-      {has_mask, is_otherwise_unfused, scores});
+  const lowering::AttentionHeads heads = heads_of(device, dtype, width, value_width);
+  return lowering::takes_whole_attention(lowering_options(heads.place.is_cpu(), options), heads,
+                                         {has_mask, is_otherwise_unfused, scores});
+}
+
+bool takes_side_products(const Options& options, py::handle device, py::handle dtype, int64_t width, int64_t value_width,
+                         const std::vector<int64_t>& side_widths) {
+  const lowering::AttentionHeads heads = heads_of(device, dtype, width, value_width);
+  return lowering::takes_side_products(lowering_options(heads.place.is_cpu(), options), heads, side_widths);
 }
 
 }  // namespace
@@ -55,5 +64,6 @@ PYBIND11_MODULE(_C, module) {
   module.attr("WIDEST_LINEAR_HEAD") = kWidestLinearHead;
   module.def("count_of_strips", &count_of_strips);
   module.def("takes_whole_attention", &takes_whole_attention);
+  module.def("takes_side_products", &takes_side_products);
   module.def("stats", &stats);
 }

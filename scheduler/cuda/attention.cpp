@@ -17,6 +17,7 @@ constexpr int64_t kMostBytesUnsplit = 128 << 10;
 
 constexpr int kNarrow = 64;
 constexpr int kFewestLines = 16;
+constexpr int kBesideSide = 16;  // Registers.
 
 int bytes_in_copy(const AttentionKernel& kernel, ScalarId id, const Situation& situation) {
   constexpr int kSmallestCopy = 4;
@@ -46,7 +47,7 @@ bool streams_by_maps(const AttentionKernel& kernel, const Situation& situation) 
   };
   return std::ranges::all_of(std::array{kernel.batches, kernel.queries, kernel.keys}, is_extent) &&
          suits_map(kernel, kernel.is_by_keys() ? kernel.query : kernel.key, situation) &&
-         suits_map(kernel, kernel.is_by_keys() ? kernel.backward->output_gradient : kernel.value, situation);
+         (kernel.is_weighted() || suits_map(kernel, kernel.is_by_keys() ? kernel.backward->output_gradient : kernel.value, situation));
 }
 
 int widest(const AttentionKernel& kernel) { return std::max(kernel.width, kernel.value_width); }
@@ -92,7 +93,7 @@ TiledAttention for_halved_floats(const AttentionKernel& kernel) {
 TiledAttention tiles_for(const AttentionKernel& kernel, const Target& target, Sizes sizes) {
   const int64_t rows = kernel.held_lines().evaluate(sizes);
   if (kernel.settings.is_batch_invariant) return for_many_rows(kernel, rows, target);
-  if (rows <= kMostFewRows && !kernel.backward) return for_few_rows(kernel, rows);
+  if (rows <= kMostFewRows && !kernel.backward && kernel.sides.empty()) return for_few_rows(kernel, rows);
   // For few queries the library adds in trees, which only fused multiply-adds come near.
   if (!is_half(kernel.dtype()) && kernel.queries.evaluate(sizes) > kMostFewRows) return for_halved_floats(kernel);
   return for_many_rows(kernel, rows, target);
@@ -100,19 +101,22 @@ TiledAttention tiles_for(const AttentionKernel& kernel, const Target& target, Si
 
 void fit_shared_memory(TiledAttention& schedule, const AttentionKernel& kernel, const Target& target) {
   const auto fits = [&] { return schedule.shared_bytes(kernel) <= target.shared_bytes(); };
-  if (!fits()) schedule.stages = 2;
+  // Waiting for the sides' lines waits for every stage.
+  if (!fits() || !kernel.sides.empty()) schedule.stages = 2;
   if (!fits()) schedule.rows = std::min(schedule.rows, kRowsInWarpGroup);
   while (!fits() && schedule.streamed > kFewestLines) {
     schedule.streamed /= 2;
     schedule.key_warps = std::max(schedule.key_warps / 2, 1);
   }
   if (!fits()) schedule.rows /= 2;
+  schedule.by_warp_groups &= schedule.rows >= kRowsInWarpGroup && schedule.streamed > kFewestLines;
 }
 
 int resident_blocks(const TiledAttention& schedule, const AttentionKernel& kernel, const Target& target) {
   const int beside_tiles = !is_half(kernel.dtype()) ? 96 : kernel.has_dropout() ? 64 : kernel.backward ? 40 : 32;
   const int scores = schedule.streamed / schedule.key_warps / (kernel.needs_score_gradients() ? 1 : 2);
-  const int registers = sums_of(kernel) + scores + beside_tiles;
+  const int of_sides = static_cast<int>(kernel.sides.size()) * (schedule.streamed / 2 + kBesideSide);
+  const int registers = sums_of(kernel) + scores + of_sides + beside_tiles;
   constexpr int kReserved = TiledAttention::kReservedBytes;
   const int by_memory = (target.shared_bytes() + kReserved) / (schedule.shared_bytes(kernel) + kReserved);
   return std::clamp(std::min(by_memory, kRegistersInMultiprocessor / schedule.threads() / registers), 1,
@@ -132,9 +136,20 @@ int splits_for(const TiledAttention& schedule, const AttentionKernel& kernel, co
 
 }  // namespace
 
-int TiledAttention::held_bytes(const AttentionKernel& kernel) const {
-  return tile_bytes(kernel, rows, kernel.width) +
-         (kernel.needs_score_gradients() ? tile_bytes(kernel, rows, kernel.value_width) : 0);
+std::array<int, 2> TiledAttention::side_lines(const AttentionKernel& kernel, const AttentionKernel::Side& side) const {
+  using Side = node::Attention::Side;
+  const int queries = kernel.is_by_keys() ? streamed : rows;
+  const int keys = kernel.is_by_keys() ? rows : streamed;
+  return {side.kind == Side::ByKey ? keys : queries, side.kind == Side::Direct ? keys : queries + keys};
+}
+
+int TiledAttention::side_at(const AttentionKernel& kernel, int number) const {
+  int bytes = tile_bytes(kernel, rows, kernel.width) +
+              (kernel.needs_score_gradients() ? tile_bytes(kernel, rows, kernel.value_width) : 0);
+  for (const AttentionKernel::Side& side : std::span(kernel.sides).first(number)) {
+    for (const int lines : side_lines(kernel, side)) bytes += tile_bytes(kernel, lines, side.width);
+  }
+  return bytes;
 }
 
 int TiledAttention::stage_bytes(const AttentionKernel& kernel) const {
@@ -160,9 +175,11 @@ std::vector<AttentionSchedule> schedules_for(const AttentionKernel& kernel, cons
   schedule.resident_blocks = resident_blocks(schedule, kernel, target);
   schedule.splits = splits_for(schedule, kernel, target, situation.sizes);
   keep_batch_biases(schedule, kernel, target, situation.sizes);
-  for (size_t which = 0; const ScalarId operand : {kernel.query, kernel.key, kernel.value})
-    schedule.copies[which++] = bytes_in_copy(kernel, operand, situation);
-  if (kernel.backward) schedule.copies[3] = bytes_in_copy(kernel, kernel.backward->output_gradient, situation);
+  std::vector<ScalarId> operands = {kernel.query, kernel.key, kernel.value,
+                                    kernel.backward ? kernel.backward->output_gradient : kNoScalar};
+  for (const AttentionKernel::Side& side : kernel.sides) operands.insert(operands.end(), {side.first, side.second});
+  for (const ScalarId operand : operands)
+    schedule.copies.push_back(operand == kNoScalar ? 0 : bytes_in_copy(kernel, operand, situation));
   schedule.by_maps = schedule.by_warp_groups && streams_by_maps(kernel, situation);
   return {schedule};
 }

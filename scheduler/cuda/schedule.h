@@ -269,9 +269,9 @@ struct TiledAttention {
   int resident_blocks = 1;
   bool by_warp_groups = false;
   bool halves_floats = false;  // The tensor cores multiply F32, as two halves in TF32.
-  // The bytes in one asynchronous copy of the queries, keys, values and the output's gradient, or 0 if threads load
-  // them.
-  std::array<int, 4> copies = {};
+  // The bytes in one asynchronous copy of the queries, keys, values, the output's gradient and each side's lines, or 0 if
+  // threads load them.
+  std::vector<int> copies;
   bool by_maps = false;        // Tensor maps load the tiles that go by.
   int sequences = 1;           // A block takes the same rows of so many in turn.
   std::vector<ScalarId> kept;  // Scalars of the slots that it keeps in shared memory, from one sequence to the next,
@@ -281,7 +281,11 @@ struct TiledAttention {
   static int tile_bytes(const AttentionKernel& kernel, int lines, int width) {
     return lines * ((width * size_of(kernel.dtype()) + kLineBytes - 1) / kLineBytes * kLineBytes);
   }
-  int held_bytes(const AttentionKernel& kernel) const;
+  // Of a side product's two tiles. The second of one that follows the distance has a line for each diagonal.
+  std::array<int, 2> side_lines(const AttentionKernel& kernel, const AttentionKernel::Side& side) const;
+  // Those tiles follow the rows, and have no stages. With the count of the sides, it gives their end.
+  int side_at(const AttentionKernel& kernel, int number) const;
+  int held_bytes(const AttentionKernel& kernel) const { return side_at(kernel, static_cast<int>(kernel.sides.size())); }
   int stage_bytes(const AttentionKernel& kernel) const;
   // The F32 numbers in a row's partial result: its sums, peak and total, and a gap that spreads rows over banks.
   static int partial_size(const AttentionKernel& kernel) { return kernel.value_width + vector; }

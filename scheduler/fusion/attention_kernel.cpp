@@ -144,20 +144,34 @@ AttentionKernel attention_kernel(const Graph& graph, const Storage& storage, Nod
 
   Inliner inliner(graph, storage, node.type.place);
   AttentionKernel::Backward backward;
-  // The first two are those that the inliner makes of Scores.
-  for (int count = 0; ScalarId * bound : {&kernel.product, &backward.score_gradient, &kernel.output, &kernel.peak,
-                                          &kernel.total, &backward.value_gradient})
-    *bound = inliner.builder().add(Scalar{.kind = ScalarKind::Sum, .number = count++});
+  // The first are those that the inliner makes of Scores.
+  int count = 0;
+  const auto next_bound = [&] { return inliner.builder().add(Scalar{.kind = ScalarKind::Sum, .number = count++}); };
+  kernel.product = next_bound();
+  backward.score_gradient = next_bound();
+  for (const Attention::Side kind : settings.sides) kernel.sides.push_back({.kind = kind, .product = next_bound()});
+  for (ScalarId* bound : {&kernel.output, &kernel.peak, &kernel.total, &backward.value_gradient}) *bound = next_bound();
   const auto read = [&](int position, const Coordinates& at) { return inliner.read(node.operands[position], at); };
   kernel.query = read(Attention::kQuery, by_head(kernel, kernel.queries, kernel.width));
   kernel.key = read(Attention::kKey, by_key_head(kernel, kernel.keys, kernel.key_elements));
-  kernel.value = read(Attention::kValue, by_key_head(kernel, kernel.keys, kernel.value_elements));
+  if (kernel.is_weighted()) {
+    kernel.value_width = kernel.value_elements = 0;
+  } else {
+    kernel.value = read(Attention::kValue, by_key_head(kernel, kernel.keys, kernel.value_elements));
+  }
+  for (int position = static_cast<int>(node.operands.size() - 2 * kernel.sides.size()); auto& side : kernel.sides) {
+    for (ScalarId* lines : {&side.first, &side.second}) {
+      const Shape& sizes = graph[node.operands[position]].type.sizes;
+      side.width = fixed(sizes[3]);
+      *lines = read(position++, by_key_head(kernel, sizes[2], side.width));
+    }
+  }
   kernel.score = read(Attention::kScore, by_head(kernel, kernel.queries, kernel.keys));
   kernel.masked = read(Attention::kMasked, by_head(kernel, kernel.queries, kernel.keys));
   kernel.needed = read(Attention::kNeeded, by_head(kernel, kernel.query_blocks(), kernel.key_blocks()));
   kernel.mixed = read(Attention::kMixed, by_head(kernel, kernel.query_blocks(), kernel.key_blocks()));
   kernel.dropout = read(Attention::kDropout, by_head(kernel, kernel.queries, kernel.keys));
-  if (kernel.settings.pass != Attention::Pass::Forward) {
+  if (settings.pass == Attention::Pass::ByQueries || kernel.is_by_keys()) {
     Coordinates by_query = by_head(kernel, kernel.queries, kernel.value_width);
     backward.output_gradient = read(Attention::kOutputGradient, by_query);
     by_query.pop_back();
@@ -166,8 +180,8 @@ AttentionKernel attention_kernel(const Graph& graph, const Storage& storage, Nod
     backward.delta = read(Attention::kDelta, by_query);
     backward.slope = read(Attention::kSlope, by_head(kernel, kernel.queries, kernel.keys));
     backward.masked_slope = read(Attention::kMaskedSlope, by_head(kernel, kernel.queries, kernel.keys));
-    kernel.backward = std::move(backward);
   }
+  if (settings.pass != Attention::Pass::Forward) kernel.backward = std::move(backward);
   for (const NodeId result : results_of_attention(graph, id)) add_result(graph[result], result, kernel, inliner);
   inliner.note_origin(id);
   static_cast<KernelBody&>(kernel) = std::move(inliner.builder().kernel());

@@ -103,7 +103,7 @@ ScalarId Inliner::compute(NodeId id, const Coordinates& at, ScalarId guard) {
                  },
                  [&](const node::Scores& scores) {
                    scalar.kind = ScalarKind::Sum;
-                   scalar.number = static_cast<int>(scores.kind);
+                   scalar.number = static_cast<int>(scores.kind) + scores.number;
                  },
                  [&](const node::Map& map) {
                    scalar.kind = ScalarKind::Map;

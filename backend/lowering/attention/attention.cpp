@@ -34,27 +34,53 @@ Value unpadded(const Site& s, Value lines, int64_t width) {
   return value_of(s, lines.size(3)) == width ? lines : s.builder().slice(lines, 3, 0, width);
 }
 
-// Adds up the batches and the heads that share a key or a value.
-Value summed_to(Value x, const Shape& sizes) {
-  const Index batches = sizes[0] == 1 ? x.size(0) : 1;
-  const Value apart = reshape(x, {sizes[0], batches, sizes[1], x.size(1) / sizes[1], x.size(2), x.size(3)});
-  return reshape(x.builder().reduce(Fold::Sum, apart, {1, 3}, false), sizes);
-}
-
 }  // namespace
 
 bool is_attention(const Call& call) {
   if (call.on_host)
     return call.op.starts_with(builtins::kFlexAttention) || call.op.starts_with(builtins::kFlexAttentionBackward);
-  return call.op == builtins::kAttention || call.op == builtins::kAttentionBackward || is_library_attention(call.op);
+  return call.op == builtins::kAttention || call.op == builtins::kAttentionBackward || call.op == builtins::kSideGradient || is_library_attention(call.op);
 }
 
 std::vector<Value> lower_attention(const Call& call, const Site& s) {
   if (call.op.starts_with(builtins::kFlexAttention)) return lower_flex_attention(s);
   if (call.op.starts_with(builtins::kFlexAttentionBackward)) return lower_flex_attention_backward(s);
   if (call.op == builtins::kAttention) return lower_whole_attention(s);
+  if (call.op == builtins::kSideGradient) return lower_side_gradient(s);
   return call.op == builtins::kAttentionBackward ? lower_whole_attention_backward(s)
                                                  : lower_library_attention(call.op, s);
+}
+
+std::vector<Value> operands_with(std::vector<Value> operands, const Slots& slots) {
+  const BlockTable& table = slots.table;
+  const Value query = operands[0];
+  const Shape sizes = {query.size(0), query.size(1), query.size(2), operands[1].size(2)};
+  const Shape blocks = {sizes[0], sizes[1], ceil_div(sizes[2], table.block_queries), ceil_div(sizes[3], table.block_keys)};
+  operands.insert(operands.end(), {expand(slots.score, sizes), expand(slots.masked, sizes),
+                                   expand(table.needed, blocks), expand(table.mixed, blocks),
+                                   expand(slots.dropout ? slots.dropout : query.builder().literal(1.0, DType::F32, query.place()), sizes)});
+  return operands;
+}
+
+Value add_pass(const Site& s, Pass pass, const Slots& slots, std::vector<Value> operands) {
+  node::Attention settings{.pass = pass,
+          .block_queries = slots.table.block_queries,
+          .block_keys = slots.table.block_keys,
+          .piece = s.runs_gpu_kernels() ? kPiece : 1,
+          .scale = slots.scale,
+          .blank_rows_are_nan = slots.blank_rows_are_nan,
+          .is_batch_invariant = s.options().batch_invariant};
+  for (const SideLines& side : slots.sides) {
+    settings.sides.push_back(side.kind);
+    operands.insert(operands.end(), {side.first, side.second});
+  }
+  return s.builder().attention(std::move(settings), operands);
+}
+
+Value summed_to(Value x, const Shape& sizes) {
+  const Index batches = sizes[0] == 1 ? x.size(0) : 1;
+  const Value apart = reshape(x, {sizes[0], batches, sizes[1], x.size(1) / sizes[1], x.size(2), x.size(3)});
+  return reshape(x.builder().reduce(Fold::Sum, apart, {1, 3}, false), sizes);
 }
 
 Value row_products(Value a, Value b) {
@@ -108,6 +134,13 @@ Value AttentionBuilder::padded(Value lines) const {
   return s_.values().stored(s_.builder().concat({lines, expand(lines.like(0), zeros)}, 3));
 }
 
+Value AttentionBuilder::lines(Value tensor) const {
+  decline_if(tensor.rank() != 4 || tensor.dtype() != heads_.dtype || group_ > 1);
+  s_.require_broadcast({tensor.size(0), tensor.size(1)}, {sizes_[0], sizes_[1]});
+  const Value whole = padded(expand(tensor, {tensor.size(0), tensor.size(1), tensor.size(2), specialized(s_, tensor.size(3))}));
+  return expand(whole, {sizes_[0], sizes_[1], whole.size(2), whole.size(3)});
+}
+
 bool AttentionBuilder::has_few_queries() const { return is_at_most(s_, sizes_[2] * group_, kMostFewRows); }
 
 bool AttentionBuilder::folds(std::optional<double> scale) const {
@@ -131,38 +164,17 @@ Value AttentionBuilder::by_row(int position) const {
   return expand(s_.as(position, DType::F32), rows());
 }
 
-std::vector<Value> AttentionBuilder::operands_with(const Slots& slots) const {
-  const BlockTable& table = slots.table;
-  const Shape blocks = {sizes_[0], sizes_[1], ceil_div(sizes_[2], table.block_queries),
-                        ceil_div(sizes_[3], table.block_keys)};
-  std::vector<Value> operands = operands_;
-  operands.insert(operands.end(), {expand(slots.score, sizes_), expand(slots.masked, sizes_),
-                                   expand(table.needed, blocks), expand(table.mixed, blocks),
-                                   expand(slots.dropout ? slots.dropout : s_.literal(1, DType::F32), sizes_)});
-  return operands;
-}
-
 void AttentionBuilder::never_store(const Slots& slots) const {
   s_.builder().never_store_from(first_);
   for (const Value slot : {slots.score, slots.masked}) never_store_work_for(expand(slot, sizes_));
 }
 
-node::Attention AttentionBuilder::settings(Pass pass, const Slots& slots) const {
-  return {.pass = pass,
-          .block_queries = slots.table.block_queries,
-          .block_keys = slots.table.block_keys,
-          .piece = s_.runs_gpu_kernels() ? kPiece : 1,
-          .scale = slots.scale,
-          .blank_rows_are_nan = slots.blank_rows_are_nan,
-          .is_batch_invariant = s_.options().batch_invariant};
-}
-
 Attended AttentionBuilder::forward(const Slots& slots) const {
   s_.require_same(s_.result().sizes, {sizes_[0], sizes_[1], sizes_[2], heads_.value_width});
   Builder& builder = s_.builder();
-  const std::vector<Value> operands = operands_with(slots);
+  const std::vector<Value> operands = operands_with(operands_, slots);
   never_store(slots);
-  const Value attention = builder.attention(settings(Pass::Forward, slots), operands);
+  const Value attention = add_pass(s_, Pass::Forward, slots, operands);
   const auto statistic = [&](Kind kind) {
     return builder.attention_result(attention, {kind}, contiguous_type(DType::F32, s_.place(), rows()));
   };
@@ -183,7 +195,7 @@ const Type& AttentionBuilder::result_like(int position) const {
 
 std::vector<Value> AttentionBuilder::backward(const Slots& slots, const Pullback& pullback) const {
   Builder& builder = s_.builder();
-  std::vector<Value> operands = operands_with(slots);
+  std::vector<Value> operands = operands_with(operands_, slots);
   operands.insert(operands.end(), {padded(pullback.output_gradient), expand(pullback.slope, sizes_),
                                    expand(pullback.masked_slope, sizes_), expand(pullback.peak, rows()),
                                    expand(pullback.log_total, rows()), expand(pullback.delta, rows())});
@@ -193,14 +205,14 @@ std::vector<Value> AttentionBuilder::backward(const Slots& slots, const Pullback
   for (const ScoreSum& sum : pullback.sums) collectors.emplace_back(s_, sizes_, heads_.width, sum);
   never_store(slots);
 
-  const Value by_queries = builder.attention(settings(Pass::ByQueries, slots), operands);
+  const Value by_queries = add_pass(s_, Pass::ByQueries, slots, operands);
   std::vector<Value> results = {
       builder.attention_result(by_queries, {Kind::Gradient}, padded(result_like(0)), {factor})};
   for (Collector& collector : collectors) collector.join_pass_by_queries(by_queries);
   for (Collector& collector : collectors) collector.choose_unit();
   std::ranges::copy(gradients_by_keys(slots, operands, pullback, collectors), std::back_inserter(results));
   if (std::ranges::any_of(collectors, &Collector::needs_further_pass)) {
-    const Value further = builder.attention(settings(Pass::ByQueries, slots), operands);
+    const Value further = add_pass(s_, Pass::ByQueries, slots, operands);
     for (Collector& collector : collectors) collector.join_further_pass(further);
   }
   for (int position = 0; position < 3; ++position)
@@ -234,7 +246,7 @@ std::vector<Value> AttentionBuilder::gradients_by_keys(const Slots& slots, std::
   std::vector<Value> results;
   Value pass;
   for (const int position : {1, 2}) {
-    if (!pass || !fits) pass = builder.attention(settings(Pass::ByKeys, slots), operands);
+    if (!pass || !fits) pass = add_pass(s_, Pass::ByKeys, slots, operands);
     const Type type = padded(is_summed(position) ? contiguous_type(DType::F32, s_.place(), operands[position].sizes())
                                                  : result_like(position));
     results.push_back(builder.attention_result(pass, {position == 1 ? Kind::Gradient : Kind::ValueGradient}, type,

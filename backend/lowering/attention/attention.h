@@ -18,10 +18,17 @@ int position_of_library_mask(const std::string& op);  // -1 if it takes none.
 std::vector<Value> lower_library_attention(const std::string& op, const Site& s);
 std::vector<Value> lower_whole_attention(const Site& s);
 std::vector<Value> lower_whole_attention_backward(const Site& s);
+std::vector<Value> lower_side_gradient(const Site& s);
 std::vector<Value> lower_flex_attention(const Site& s);
 std::vector<Value> lower_flex_attention_backward(const Site& s);
 
-// These four are as in node::Attention and its results. The kernels store only what is used.
+// These five are as in node::Attention and its results. The kernels store only what is used.
+struct SideLines {
+  node::Attention::Side kind;
+  Value first;
+  Value second;
+};
+
 struct Slots {
   Value score;
   Value masked;
@@ -29,6 +36,7 @@ struct Slots {
   BlockTable table;
   Value dropout;  // None if it is missing.
   bool blank_rows_are_nan = false;
+  std::vector<SideLines> sides;
 };
 
 struct Attended {
@@ -67,6 +75,9 @@ class AttentionBuilder {
   bool has_few_queries() const;
   Value products() const { return s_.builder().scores({node::Scores::Kind::Products}, sizes_, s_.place()); }
   Value score_gradients() const { return s_.builder().scores({node::Scores::Kind::Gradients}, sizes_, s_.place()); }
+  Value side_products(int number) const { return s_.builder().scores({node::Scores::Kind::Side, number}, sizes_, s_.place()); }
+  // A tensor of lines, in memory and for every head, as a side product takes it.
+  Value lines(Value tensor) const;
   // Whether the softmax can apply the scale by itself, to products that are at most moderately masked.
   bool folds(std::optional<double> scale) const;
   BlockTable every_block() const;
@@ -78,14 +89,13 @@ class AttentionBuilder {
   Attended forward(const Slots& slots) const;
   // Gives the call's first three results, which are the gradients of its first three arguments, and then the sums.
   std::vector<Value> backward(const Slots& slots, const Pullback& pullback) const;
+  // Both of the above do this with their slots.
+  void never_store(const Slots& slots) const;
 
  private:
   // A GPU's kernels take lines in whole pieces. These fill them up with zeros.
   Value padded(Value lines) const;
   Type padded(Type lines) const;
-  std::vector<Value> operands_with(const Slots& slots) const;
-  void never_store(const Slots& slots) const;
-  node::Attention settings(node::Attention::Pass pass, const Slots& slots) const;
   const Type& result_like(int position) const;
   std::vector<Value> gradients_by_keys(const Slots& slots, std::vector<Value> operands, const Pullback& pullback,
                                        std::vector<Collector>& collectors) const;
@@ -97,6 +107,13 @@ class AttentionBuilder {
   std::vector<Value> operands_;
   NodeId first_ = 0;
 };
+
+// The operands up to node::Attention::kDropout, of which these are the first three.
+std::vector<Value> operands_with(std::vector<Value> operands, const Slots& slots);
+// Adds the sides' operands.
+Value add_pass(const Site& s, node::Attention::Pass pass, const Slots& slots, std::vector<Value> operands);
+// Adds up the batches and the heads that share a line.
+Value summed_to(Value x, const Shape& sizes);
 
 // The sum of the products along each row, in F32.
 Value row_products(Value a, Value b);

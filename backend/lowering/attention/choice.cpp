@@ -12,6 +12,12 @@ constexpr int64_t kWidest = 256;
 constexpr int64_t kWidestInLittleMemory = 128;
 constexpr int kLittleMemory = 128 << 10;
 constexpr int kAvx2Bytes = 32;
+// Each side takes a register for every score that a thread has.
+constexpr size_t kMostSides = 2;
+constexpr int64_t kWidestBesideSides = 128;
+// With the smallest tiles, a product has so many lines in shared memory, in whole panels.
+constexpr int64_t kFewestLinesOfSide = 80;
+constexpr int64_t kPanelBytes = 128;
 
 bool is_always_ours(const LoweringOptions& options) {
   return options.attention == KernelChoice::Ours || options.batch_invariant;
@@ -66,6 +72,18 @@ std::string_view reason_for_library(const LoweringOptions& options, const Attent
     return "In training, the library is quicker unless a mask hides keys that can be skipped.";
   if (call.skips || call.has_few_queries || call.has_computed_bias) return "";
   return "The queries are many, and the library is quicker unless a mask hides keys that can be skipped.";
+}
+
+bool takes_side_products(const LoweringOptions& options, const AttentionHeads& heads, const std::vector<int64_t>& widths) {
+  // A decoding step has no shift to recognise, and would round the product as a matmul does.
+  if (options.batch_invariant || !obstacle_to_attention(options, heads).empty() || widths.size() > kMostSides) return false;
+  std::vector<int64_t> all = widths;
+  all.insert(all.end(), {heads.width, heads.value_width});
+  if (std::ranges::min(all) == 0 || std::ranges::max(all) > kWidestBesideSides) return false;
+  const Target target = options.target_at(heads.place);
+  int64_t panels = 0;
+  for (const int64_t width : all) panels += (width * size_of(heads.dtype) + kPanelBytes - 1) / kPanelBytes;
+  return !target.is_cuda || panels * kPanelBytes * kFewestLinesOfSide < target.shared_bytes();
 }
 
 bool takes_whole_attention(const LoweringOptions& options, const AttentionHeads& heads, const WholeAttention& call) {

@@ -42,6 +42,9 @@ struct WholeAttention {
   int64_t scores = 0;
 };
 
+// Whether the kernels have room for side products of these widths beside such heads.
+bool takes_side_products(const LoweringOptions& options, const AttentionHeads& heads, const std::vector<int64_t>& widths);
+
 bool takes_whole_attention(const LoweringOptions& options, const AttentionHeads& heads, const WholeAttention& call);
 
 }  // namespace cupola::lowering

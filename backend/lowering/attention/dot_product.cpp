@@ -47,13 +47,13 @@ BlockTable causal_table(const Site& s, const Shape& sizes, int block_queries) {
 
 Value with_gains(Value x, const DotProduct& call) { return call.gains ? x * call.gains : x; }
 
-Value scaled_products(const AttentionBuilder& attention, const DotProduct& call) {
-  const Value products = with_gains(attention.products(), call);
+Value scaled_products(const DotProduct& call) {
+  const Value products = with_gains(call.products, call);
   return call.known_scale == 1 ? products : products * call.scale;
 }
 
-Value tanh_of(const AttentionBuilder& attention, const DotProduct& call) {
-  return apply(Op::Tanh, scaled_products(attention, call));
+Value tanh_of(const DotProduct& call) {
+  return apply(Op::Tanh, scaled_products(call));
 }
 
 // Where a mask is a bias, no block is known to have nothing filled.
@@ -61,31 +61,45 @@ Value unless_filled(Value x, const DotProduct& call, bool is_masked) {
   return call.filled && (is_masked || call.parts.bias || !call.parts.plain) ? zero_unless(~call.filled, x) : x;
 }
 
+// Either may be missing.
+Value with_sides(Value added, const DotProduct& call, bool is_masked) {
+  Value sum;
+  for (const SideTerm& side : call.sides) {
+    const Value term = times_factor(side.products, side, call, is_masked);
+    sum = sum ? sum + term : term;
+  }
+  return sum && added ? sum + added : sum ? sum : added;
+}
+
 // Takes a step at a time, as eager does: a large mask then swallows a score in the same way.
-Slots stepwise(const AttentionBuilder& attention, const DotProduct& call) {
-  const Value unmasked = call.cap != 0 ? tanh_of(attention, call) * call.cap : scaled_products(attention, call);
+Slots stepwise(const DotProduct& call) {
+  const Value unmasked = call.cap != 0 ? tanh_of(call) * call.cap : scaled_products(call);
   const auto with = [&](Value added, bool is_masked) {
-    return widen((unless_filled(unmasked, call, is_masked) + added).to(call.rounding.value_or(DType::F32)));
+    const Value own = unless_filled(unmasked, call, is_masked);
+    const Value others = with_sides(added, call, is_masked);
+    const Value sum = others ? own + others : own;
+    return added ? widen(sum.to(call.rounding.value_or(DType::F32))) : sum;
   };
-  const Value score = call.parts.bias ? with(call.parts.bias, false) : unless_filled(unmasked, call, false);
+  const Value score = with(call.parts.bias, false);
   return {score, call.parts.plain ? where(call.parts.plain, score, with(call.term, true)) : score};
 }
 
 Slots in_one_step(const AttentionBuilder& attention, const DotProduct& call) {
   const bool folds = call.parts.is_moderate && !call.gains && attention.folds(call.known_scale);
-  const Value products = with_gains(attention.products(), call);
-  const auto with = [&](Value added) {
+  const Value products = with_gains(call.products, call);
+  const auto with = [&](Value term, bool is_masked) {
+    const Value added = with_sides(term, call, is_masked);
     if (!added) return folds ? products : products * call.scale;
     return folds ? fma(added, added.like(1 / *call.known_scale), products) : fma(products, call.scale, added);
   };
-  const Value score = with(call.parts.bias);
-  return {score, call.parts.plain ? with(call.term) : score, folds ? call.known_scale : std::nullopt};
+  const Value score = with(call.parts.bias, false);
+  return {score, call.parts.plain ? with(call.term, true) : score, folds ? call.known_scale : std::nullopt};
 }
 
 }  // namespace
 
 DotProduct dot_product_of(const Site& s, const AttentionBuilder& attention, int scale, int mask) {
-  DotProduct call{.known_scale = s.has(scale) ? s.known(scale) : 1 / std::sqrt(attention.heads().width)};
+  DotProduct call{.products = attention.products(), .known_scale = s.has(scale) ? s.known(scale) : 1 / std::sqrt(attention.heads().width)};
   call.scale = call.known_scale ? s.literal(*call.known_scale, DType::F32) : s.as(scale, DType::F32);
   if (mask < 0 || !s.has(mask)) return call;
   call.term = with_distance_tables(s, term_of(s, mask, attention.sizes()));
@@ -96,8 +110,9 @@ DotProduct dot_product_of(const Site& s, const AttentionBuilder& attention, int 
 Slots slots_of(const Site& s, const AttentionBuilder& attention, const DotProduct& call) {
   const Shape& sizes = attention.sizes();
   Slots slots =
-      call.cap != 0 || call.rounding || call.filled ? stepwise(attention, call) : in_one_step(attention, call);
+      call.cap != 0 || call.rounding || call.filled ? stepwise(call) : in_one_step(attention, call);
   slots.table = attention.every_block();
+  for (const SideTerm& side : call.sides) slots.sides.push_back(side.lines);
   if (call.is_causal) slots.masked = where(is_not_later(s, sizes), slots.masked, slots.masked.like(-kInfinity));
   if (MaskParts parts = call.parts; parts.plain) {
     if (call.is_causal) parts.keep_only(is_not_later(s, sizes));
@@ -108,10 +123,15 @@ Slots slots_of(const Site& s, const AttentionBuilder& attention, const DotProduc
   return slots;
 }
 
+Value times_factor(Value x, const SideTerm& side, const DotProduct& call, bool is_masked) {
+  x = x * side.factor;
+  return side.dropped && (is_masked || !call.parts.plain) ? zero_unless(~side.dropped, x) : x;
+}
+
 Value set_slopes(Pullback& pullback, const AttentionBuilder& attention, const DotProduct& call) {
   Value slope = with_gains(attention.score_gradients(), call);
   if (call.cap != 0) {
-    const Value tanh = tanh_of(attention, call);
+    const Value tanh = tanh_of(call);
     slope = slope * fma(-tanh, tanh, tanh.like(1));
   }
   pullback.slope = unless_filled(slope, call, false);

@@ -4,8 +4,17 @@
 
 namespace cupola::lowering {
 
+// A summand of the scores.
+struct SideTerm {
+  SideLines lines;
+  Value products;
+  Value factor;
+  Value dropped;  // Where it is zero. It may be missing.
+};
+
 // Scores of a fixed form: the products are scaled, perhaps capped, and masked.
 struct DotProduct {
+  Value products;
   std::optional<double> known_scale;
   Value scale;
   Value gains;     // A further scale for each row. It may be missing.
@@ -13,6 +22,7 @@ struct DotProduct {
   Value term;      // The mask, as F32 that is added. It may be missing, as may the next.
   Value filled;    // Where the term stands alone.
   MaskParts parts;
+  std::vector<SideTerm> sides;
   bool is_causal = false;
   std::optional<DType> rounding;  // What a score is rounded to once a term is added.
 };
@@ -21,6 +31,8 @@ struct DotProduct {
 DotProduct dot_product_of(const Site& s, const AttentionBuilder& attention, int scale, int mask);
 
 Slots slots_of(const Site& s, const AttentionBuilder& attention, const DotProduct& call);
+// `x` times the term's factor, and zero where it is dropped.
+Value times_factor(Value x, const SideTerm& side, const DotProduct& call, bool is_masked);
 // Sets the slopes, and gives the factor that they leave out.
 Value set_slopes(Pullback& pullback, const AttentionBuilder& attention, const DotProduct& call);
 

@@ -11,7 +11,7 @@ namespace {
 
 std::vector<int> positions_of_masks(const std::string& op) {
   namespace whole = whole_attention;
-  if (op == builtins::kAttention) return {whole::kMask, whole::kFilled, whole::kGains};
+  if (op == builtins::kAttention || op == builtins::kSideGradient) return {whole::kMask, whole::kFilled, whole::kGains};
   if (op == builtins::kAttentionBackward)
     return {whole::kMask, whole::kFilled, whole::kGains, whole::kPlaces, whole::kFactors};
   return is_library_attention(op) && position_of_library_mask(op) >= 0 ? std::vector{position_of_library_mask(op)}

@@ -19,11 +19,6 @@ constexpr int kKeys = 3;
 
 Value both(Value a, Value b) { return a && b ? a & b : a ? a : b; }
 
-std::optional<double> constant_in(Value x) {
-  while (x.node().rearranges()) x = x.operand(0);
-  return literal_of(x);
-}
-
 MaskParts hidden_unless(Value condition, double fill, MaskParts parts) {
   parts.keep_only(condition);
   parts.is_finite |= fill != -kInfinity;
@@ -108,6 +103,11 @@ Value fold_blocks(Fold fold, Value x, int axis, int block) {
 }
 
 }  // namespace
+
+std::optional<double> constant_in(Value x) {
+  while (x.node().rearranges()) x = x.operand(0);
+  return literal_of(x);
+}
 
 void MaskParts::keep_only(Value condition) {
   for (Value* part : {&plain, &kept, &clear}) *part = both(*part, condition);

@@ -19,6 +19,8 @@ struct MaskParts {
 };
 
 MaskParts parts_of_mask(Value term);
+// The number, if a literal is all that it repeats.
+std::optional<double> constant_in(Value x);
 
 // The operands of a node::Attention, or tensors that broadcast to them.
 struct BlockTable {

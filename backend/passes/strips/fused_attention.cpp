@@ -43,6 +43,7 @@ std::optional<Tensor> mask_of_attention(const Uses& uses, const TraceCall& call)
   if (!is_ours(call) && !(library && library->mask >= 0 && uses.has_one_live_result(call) &&
                           constant_of(call.call.arguments.at(library->dropout)) == 0))
     return std::nullopt;
+  if (is_ours(call) && !list_at(call, whole::kSides).empty()) return std::nullopt;
   for (int position = 0; position < 3; ++position) {
     if (!uses.argument(call, position) || uses.argument(call, position)->rank() != 4) return std::nullopt;
   }

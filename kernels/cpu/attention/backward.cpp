@@ -1,4 +1,4 @@
-// The two backward passes. Both find a tile's weights again, and from them the gradients of its scores. The pass by
+// The backward passes. They find a tile's weights again, and from them the gradients of its scores. The pass by
 // keys holds one tile of them, and sums their gradients transposed, since its scores too have the keys in the lanes.
 #include <algorithm>
 
@@ -107,8 +107,10 @@ class Printer {
   void declare_operands(int rows, int rows_in_tile) {
     tiles_.declare_packed("queries", rows, kernel_.width);
     tiles_.declare_packed("key_panel", kKeys, kernel_.width);
-    tiles_.declare_packed("output_gradients", rows, kernel_.value_width);
-    tiles_.declare_packed("value_panel", kKeys, kernel_.value_width);
+    if (kernel_.needs_score_gradients()) {
+      tiles_.declare_packed("output_gradients", rows, kernel_.value_width);
+      tiles_.declare_packed("value_panel", kKeys, kernel_.value_width);
+    }
     out_.line("{0} scores[{1}][{2}], pulls[{1}][{2}];", tiles_.vector(), rows_in_tile, kKeys / tiles_.lanes);
   }
 
@@ -132,6 +134,7 @@ class Printer {
     };
     multiply("scores", "queries", "key_panel", kernel_.width);
     if (kernel_.needs_score_gradients()) multiply("pulls", "output_gradients", "value_panel", kernel_.value_width);
+    tiles_.multiply_sides();
     tiles_.for_each_run(true, [&](const ScoreRun& run) { differentiate(run); });
   }
 
@@ -140,6 +143,7 @@ class Printer {
     const int lanes = body.points().lanes;
     const auto of_row = [&](ScalarId id) { return fmt::format("get({}, 0)", body.value(id).name); };
     out_.line("const auto score = {};", tiles_.slot_of(run));
+    if (kernel_.is_weighted()) return out_.line("store<4>((f32*)pulls + {}, score);", run.offset);
     const std::string peak = kernel_.settings.scale ? "0" : of_row(backward_.peak);
     const std::string log_total = of_row(backward_.log_total);
     out_.line("const auto weights = weights_again(score, {}, {}, {});", peak, tiles_.scale(), log_total);

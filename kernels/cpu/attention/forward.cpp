@@ -74,6 +74,7 @@ void print_forward(const AttentionTiles& tiles, Phases& phases) {
   });
   out.line("multiply_packed<kFactors, {0}>(scores, queries + strip * ({0}), rows, key_panel, {1}, false);",
            tiles.pitch(kernel.width), kernel.width);
+  tiles.multiply_sides();
   weigh(tiles);
   out.line(
       "multiply_packed<kFactors, {}>(sums + strip, as_rows<kFactors>(scores, rows), rows, value_panel, keys, true);",

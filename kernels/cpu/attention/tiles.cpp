@@ -68,6 +68,7 @@ void sweep(const AttentionTiles& tiles, bool is_mixed, const std::function<void(
     out.line("const auto products = load<{}, 4>((const f32*)scores + {});", lanes, offset);
     Body body(out, {query, key, Points::Along::Columns, lanes, count});
     body.bind(tiles.kernel.product, {"products", lanes});
+    tiles.bind_sides(body, offset);
     print({body, offset, is_mixed});
     out.close();
   };
@@ -109,6 +110,13 @@ void AttentionTiles::pack_keys(std::string_view name, Packed as, ScalarId value,
   pack(*this, name, as, value, width, "keys", [&] { return out.define("key", keys(), "first_key + outer"); });
 }
 
+void AttentionTiles::pack_lines(std::string_view name, Packed as, ScalarId value, int width, std::string_view first,
+                                std::string_view count, const Index& lines) const {
+  pack(*this, name, as, value, width, count, [&] {
+    return out.define("line", lines, fmt::format("greatest(least({} + outer, {}), 0)", first, out.text(lines - 1)));
+  });
+}
+
 void AttentionTiles::skip_if_hidden() const {
   const auto varies_by_member = [&](ScalarId id) {
     return depends_on(kernel, id, Role::Outer, static_cast<int>(Outer::Member));
@@ -140,7 +148,8 @@ void AttentionTiles::for_each_run(bool is_plain_too, const std::function<void(co
 
 std::string AttentionTiles::slot_of(const ScoreRun& run) const {
   const std::string slot = run.body.vector(run.is_mixed ? kernel.masked : kernel.score);
-  return run.body.points().count.empty() ? slot : fmt::format("hidden_from({}, count)", slot);
+  if (run.body.points().count.empty()) return slot;
+  return fmt::format("hidden_from({}, count{})", slot, kernel.is_weighted() ? ", 0" : "");
 }
 
 void AttentionTiles::store_line(const Index& position, int width, const std::vector<int>& stores,
@@ -158,8 +167,9 @@ void AttentionTiles::store_line(const Index& position, int width, const std::vec
 RowBlock::RowBlock(const AttentionTiles& tiles, Phases& phases) {
   const AttentionKernel& kernel = tiles.kernel;
   const int most = std::max(kernel.width, kernel.value_width) <= kWidestWithMostRows ? kMostRows : kMostRows / 2;
-  rows = static_cast<int>(std::min<int64_t>(kernel.rows().range().high, most));
-  strip = std::min(rows, kStrip);
+  // A side product packs its lines for each tile, so those are square.
+  rows = static_cast<int>(std::min<int64_t>(kernel.rows().range().high, kernel.sides.empty() ? most : kKeys));
+  strip = kernel.sides.empty() ? std::min(rows, kStrip) : rows;
   // Packing costs as much as a few more rows.
   const Index own =
       tiles.open_blocks(phases, ceil_div(kernel.rows(), rows), (min(kernel.rows(), rows) + 4) * kernel.keys);

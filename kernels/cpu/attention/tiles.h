@@ -53,11 +53,19 @@ struct AttentionTiles {
                  std::string_view count = "rows") const;
   void pack_keys(std::string_view name, Packed as, ScalarId value, int width) const;
 
+  // Packs `count` lines from `first` on, of so many. Those beyond either end repeat it.
+  void pack_lines(std::string_view name, Packed as, ScalarId value, int width, std::string_view first,
+                  std::string_view count, const Index& lines) const;
+
+  // In sides.cpp. The first declares the tile's side products, which are like `scores`.
+  void multiply_sides() const;
+  void bind_sides(Body& body, std::string_view offset) const;
+
   // Declares `is_mixed` for the tile, or goes on with the loop around it if the mask hides it all.
   void skip_if_hidden() const;
   // Prints loops over the tile's scores. Unless `is_plain_too`, they run only if the mask hides some.
   void for_each_run(bool is_plain_too, const std::function<void(const ScoreRun&)>& print) const;
-  // C++ for the run's scores, which are minus infinity past the last key.
+  // C++ for the run's scores, which are minus infinity past the last key, or as weights 0.
   std::string slot_of(const ScoreRun& run) const;
   // Prints a loop over the vectors of a line of results. `vector` counts them, for `bind`.
   void store_line(const Index& position, int width, const std::vector<int>& stores,

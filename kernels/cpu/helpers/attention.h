@@ -5,8 +5,8 @@ constexpr f32 kMinusInfinity = -__builtin_inff();
 
 //: hidden_from
 template <int N>
-INLINE Vec<f32, N> hidden_from(Vec<f32, N> scores, idx count) {
-  return where(nonnegative_ramp<N, -1>(count - 1), scores, splat<N>(literal(kMinusInfinity)));
+INLINE Vec<f32, N> hidden_from(Vec<f32, N> scores, idx count, f32 fill = kMinusInfinity) {
+  return where(nonnegative_ramp<N, -1>(count - 1), scores, splat<N>(literal(fill)));
 }
 
 //: sum_of_lanes
@@ -66,6 +66,32 @@ INLINE Vec<f32, N> normalised(Vec<f32, N> sums, Vec<f32, 1> total) {
 template <int N>
 INLINE Vec<f32, N> weights_again(Vec<f32, N> scores, f32 peak, f32 scale, f32 log_total) {
   return fast_exp2(Vec<f32, N>{(scores.v - peak) * scale - log_total});
+}
+
+//: shift_rows
+// Of the two tiles side by side, the last row starts at its first number, and each earlier one a number later.
+template <int N, int KEYS>
+INLINE void shift_rows(Vec<f32, N> (*to)[KEYS], Vec<f32, N> (*left)[KEYS], Vec<f32, N> (*right)[KEYS], idx rows) {
+  for (idx row = 0; row < rows; ++row) {
+    Vec<f32, N> both[2 * KEYS];
+    LANES (KEYS) both[lane] = left[row][lane], both[KEYS + lane] = right[row][lane];
+    LANES (KEYS) to[row][lane] = load<N, 4>((const f32*)both + rows - 1 - row + lane * N);
+  }
+}
+
+//: shift_columns
+// The last column starts at the band's first row, and each earlier one a row later. Each step does one bit of that.
+template <int N, int KEYS>
+INLINE void shift_columns(Vec<f32, N> (*to)[KEYS], Vec<f32, N> (*band)[KEYS], idx rows) {
+  Raw<i32, N> lag;
+  LANES (N) lag[lane] = N - 1 - lane;
+  for (int vector = 0; vector < KEYS; ++vector) {
+    Vec<f32, N>(*const own)[KEYS] = band + (KEYS - 1 - vector) * N;
+    for (int bit = N / 2; bit > 0; bit /= 2) {
+      for (idx row = 0; row < rows + bit - 1; ++row)
+        (bit > 1 ? own : to)[row][vector].v = (lag & bit) != 0 ? own[row + bit][vector].v : own[row][vector].v;
+    }
+  }
 }
 
 //: as_rows as_panel

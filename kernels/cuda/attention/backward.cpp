@@ -1,4 +1,5 @@
-// The two backward passes of attention. Both find a tile's weights again, and from them the gradients of its scores.
+// The backward passes of attention. They find a tile's weights again, and from them the gradients of its scores. The
+// weighted pass leaves both to its slots.
 #include "kernels/cuda/attention/tiles.h"
 
 namespace cupola::cuda {
@@ -14,11 +15,11 @@ class Printer {
   Printed print() && {
     std::string early = out_.take_lines();
     start_sequence(tiles_);
-    if (!kernel_.is_by_keys()) load_own_statistics();
+    if (!kernel_.is_by_keys() && !kernel_.is_weighted()) load_own_statistics();
     std::vector<WeightedSum> sums;
     if (!backward_.own_stores.empty()) {
       out_.line("f32 gradients[{}] = {{}};", sums_in_thread(tiles_, kernel_.width));
-      sums.push_back({"gradients", "pulls", false});
+      sums.push_back({"gradients", kernel_.is_weighted() ? "scores" : "pulls", false});
     }
     if (!backward_.value_stores.empty()) {
       out_.line("f32 value_gradients[{}] = {{}};", sums_in_thread(tiles_, kernel_.value_width));
@@ -79,6 +80,7 @@ class Printer {
   void differentiate(const ScorePlace& place) {
     Body& body = place.body;
     const int lanes = body.points().lanes;
+    if (kernel_.is_weighted()) return out_.line("LANES({}) scores[own + lane] = {};", lanes, place.score);
     const std::string dropout =
         kernel_.has_dropout() ? fmt::format(" * get({}, lane)", body.vector(kernel_.dropout)) : "";
     out_.line("Vec<f32, {}> score, gradient;", lanes);

@@ -7,57 +7,30 @@
 namespace cupola::cuda {
 namespace {
 
-// In the order of TiledAttention::copies.
-enum Operand : uint8_t { kQuery, kKey, kValue, kOutputGradient };
+using enum Lines::Operand;
+using Operand = Lines::Operand;
 
-ScalarId scalar_of(const AttentionKernel& kernel, Operand which) {
+ScalarId scalar_of(const AttentionKernel& kernel, int which) {
+  if (which >= kFirstSide) {
+    const AttentionKernel::Side& side = kernel.sides[(which - kFirstSide) / 2];
+    return (which - kFirstSide) % 2 == 0 ? side.first : side.second;
+  }
   return which == kOutputGradient ? kernel.backward->output_gradient
                                   : std::array{kernel.query, kernel.key, kernel.value}[which];
 }
 
-int width_of(const AttentionKernel& kernel, Operand which) {
+int width_of(const AttentionKernel& kernel, int which) {
+  if (which >= kFirstSide) return kernel.sides[(which - kFirstSide) / 2].width;
   return which >= kValue ? kernel.value_width : kernel.width;
 }
 
-int elements_of(const AttentionKernel& kernel, Operand which) {
+int elements_of(const AttentionKernel& kernel, int which) {
   return which == kKey ? kernel.key_elements : which == kValue ? kernel.value_elements : width_of(kernel, which);
 }
 
-std::array<Operand, 2> streamed_by(const AttentionKernel& kernel) {
-  return kernel.is_by_keys() ? std::array{kQuery, kOutputGradient} : std::array{kKey, kValue};
-}
-
-void load_lines(const AttentionTiles& tiles, Operand which, bool is_held, std::string_view to, const Index& first) {
-  Writer& out = tiles.out;
-  const AttentionKernel& kernel = tiles.kernel;
-  const ScalarId operand = scalar_of(kernel, which);
-  const int lines = is_held ? tiles.schedule.rows : tiles.schedule.streamed;
-  const int width = width_of(kernel, which);
-  const Index length = is_held ? tiles.rows() : tiles.length();
-  const int in_piece = kAlignment / size_of(kernel.dtype());
-  const int pieces = width / in_piece;
-
-  out.open("each_piece<{}, {}, {}>({}, [&](u8* to, idx line, idx piece)", lines, pieces, tiles.schedule.threads(), to);
-  const Index line = first + out.variable("line", lines);
-  std::string inside = length.known_multiple() % lines == 0 ? "true" : out.text(line) + " < " + out.text(length);
-  const int elements = elements_of(kernel, which);
-  const int filled = (elements + in_piece - 1) / in_piece;
-  if (filled % 2 != 0 || filled < pieces) inside += fmt::format(" && piece < {}", filled);
-  const bool is_ragged = elements % in_piece != 0;
-  if (is_ragged) out.line("const int count = least({0} - piece * {1}, {1});", elements, in_piece);
-  const int copied = tiles.schedule.copies[which];
-  Body body(out, {is_held ? tiles.position_of(line) : line, out.variable("piece", filled) * in_piece,
-                  Points::Along::Columns, copied > 0 ? 1 : in_piece, is_ragged && copied == 0 ? "count" : ""});
-  if (copied > 0) {
-    out.line("{}(to, {}, {} ? {} : 0);", copied < kAlignment ? fmt::format("copy_in_parts<{}>", copied) : "copy_async",
-             body.pointer_to(operand), inside, is_ragged ? fmt::format("count * {}", size_of(kernel.dtype())) : "16");
-  } else {
-    out.line("if (!({})) return write_words(to, 0, Words<4>{{}});", inside);
-    const std::string loaded = body.vector(operand);
-    out.line("store<16>(scratch<{}>(to), {});", name_of(kernel.dtype()),
-             is_ragged ? fmt::format("zero_from({}, count)", loaded) : loaded);
-  }
-  out.close(");");
+std::vector<Operand> streamed_by(const AttentionKernel& kernel) {
+  if (kernel.is_weighted()) return {kKey};
+  return kernel.is_by_keys() ? std::vector{kQuery, kOutputGradient} : std::vector{kKey, kValue};
 }
 
 void load_statistics(const AttentionTiles& tiles, const Index& first, std::string_view own_line) {
@@ -76,7 +49,7 @@ void load_statistics(const AttentionTiles& tiles, const Index& first, std::strin
 void copy_tile(const AttentionTiles& tiles, const Index& first) {
   const int lines = tiles.schedule.streamed;
   for (int offset = 0; const Operand which : streamed_by(tiles.kernel)) {
-    load_lines(tiles, which, false, fmt::format("stage_at(stage) + {}", offset), first);
+    load_lines(tiles, {which, lines, first, tiles.length()}, fmt::format("stage_at(stage) + {}", offset));
     offset += tiles.bytes(lines, width_of(tiles.kernel, which));
   }
   if (!tiles.kernel.is_by_keys()) return;
@@ -111,6 +84,40 @@ void map_tile(const AttentionTiles& tiles, const Index& first) {
 
 }  // namespace
 
+void load_lines(const AttentionTiles& tiles, const Lines& lines, std::string_view to) {
+  Writer& out = tiles.out;
+  const AttentionKernel& kernel = tiles.kernel;
+  const int which = lines.operand;
+  const ScalarId operand = scalar_of(kernel, which);
+  const int width = width_of(kernel, which);
+  const int in_piece = kAlignment / size_of(kernel.dtype());
+  const int pieces = width / in_piece;
+
+  out.open("each_piece<{}, {}, {}>({}, [&](u8* to, idx line, idx piece)", lines.count, pieces, tiles.schedule.threads(), to);
+  Index line = lines.first + out.variable("line", lines.count);
+  if (lines.clamps) line = out.define("within", lines.length, out.text(max(min(line, lines.length - 1), 0)));
+  const bool is_whole = lines.clamps || lines.length.known_multiple() % lines.count == 0;
+  std::string inside = is_whole ? "true" : out.text(line) + " < " + out.text(lines.length);
+  const int elements = elements_of(kernel, which);
+  const int filled = (elements + in_piece - 1) / in_piece;
+  if (filled % 2 != 0 || filled < pieces) inside += fmt::format(" && piece < {}", filled);
+  const bool is_ragged = elements % in_piece != 0;
+  if (is_ragged) out.line("const int count = least({0} - piece * {1}, {1});", elements, in_piece);
+  const int copied = tiles.schedule.copies[which];
+  Body body(out, {lines.is_held ? tiles.position_of(line) : line, out.variable("piece", filled) * in_piece,
+                  Points::Along::Columns, copied > 0 ? 1 : in_piece, is_ragged && copied == 0 ? "count" : ""});
+  if (copied > 0) {
+    out.line("{}(to, {}, {} ? {} : 0);", copied < kAlignment ? fmt::format("copy_in_parts<{}>", copied) : "copy_async",
+             body.pointer_to(operand), inside, is_ragged ? fmt::format("count * {}", size_of(kernel.dtype())) : "16");
+  } else {
+    out.line("if (!({})) return write_words(to, 0, Words<4>{{}});", inside);
+    const std::string loaded = body.vector(operand);
+    out.line("store<16>(scratch<{}>(to), {});", name_of(kernel.dtype()),
+             is_ragged ? fmt::format("zero_from({}, count)", loaded) : loaded);
+  }
+  out.close(");");
+}
+
 std::vector<TensorMapSource> tensor_maps_of(const AttentionTiles& tiles) {
   const AttentionKernel& kernel = tiles.kernel;
   std::vector<TensorMapSource> maps;
@@ -140,10 +147,11 @@ std::string statistics_at(const AttentionTiles& tiles, std::string_view stage) {
 
 void load_rows(const AttentionTiles& tiles) {
   const AttentionKernel& kernel = tiles.kernel;
-  load_lines(tiles, kernel.is_by_keys() ? kKey : kQuery, true, "block_memory()", tiles.first_row);
+  const auto rows_of = [&](Operand which) { return Lines{which, tiles.schedule.rows, tiles.first_row, tiles.rows(), true}; };
+  load_lines(tiles, rows_of(kernel.is_by_keys() ? kKey : kQuery), "block_memory()");
   if (!kernel.needs_score_gradients()) return;
-  load_lines(tiles, kernel.is_by_keys() ? kValue : kOutputGradient, true,
-             fmt::format("block_memory() + {}", tiles.bytes(tiles.schedule.rows, kernel.width)), tiles.first_row);
+  load_lines(tiles, rows_of(kernel.is_by_keys() ? kValue : kOutputGradient),
+             fmt::format("block_memory() + {}", tiles.bytes(tiles.schedule.rows, kernel.width)));
 }
 
 void define_tile_loads(const AttentionTiles& tiles) {

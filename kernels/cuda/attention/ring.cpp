@@ -10,15 +10,11 @@ namespace {
 constexpr int kLineBytes = TiledAttention::kLineBytes;
 constexpr int kDepthOfProduct = 16;
 
-std::string tile_of(const AttentionTiles& tiles, std::string_view entry) {
-  return fmt::format("{} / 2 * {} + split", entry, tiles.schedule.splits);
-}
-
 // With tensor maps, the warp for which `is_loader` holds does it alone.
 void fetch(const AttentionTiles& tiles, std::string_view stage, std::string_view is_loader) {
   const bool by_maps = tiles.schedule.by_maps;
   tiles.out.line("if (next >= 0 && {}) load_tile({}, {});", by_maps ? is_loader : "true", stage,
-                 tile_of(tiles, "next"));
+                 tiles.tile_of("next"));
   if (!by_maps) tiles.out.line("commit_copies();");
 }
 
@@ -28,7 +24,7 @@ void set_up_barriers(const AttentionTiles& tiles) {
   out.line("auto& stages = *scratch<MappedStages<{}, {}>>(block_memory() + {});", schedule.stages,
            schedule.threads() / kWarp, schedule.barriers_at(tiles.kernel));
   out.open("if (thread_index() == 0)");
-  out.line("fetch_map(map0), fetch_map(map1);");
+  out.line("fetch_map(map0){};", tiles.kernel.is_weighted() ? "" : ", fetch_map(map1)");
   // Each of the loading warp's threads also brings statistics.
   out.line("stages.init({});", tiles.kernel.is_by_keys() ? 1 + kWarp : 1);
   out.line("show_barriers_to_cluster();");
@@ -70,16 +66,21 @@ void start_multiplying(const AttentionTiles& tiles, const LineProduct& product) 
 }
 
 void multiply_in_warp(const AttentionTiles& tiles, const LineProduct& product) {
-  const DType dtype = tiles.kernel.dtype();
-  tiles.out.line("{}{}, {}, {}>({}, block_memory() + {} + row_warp * {}, streamed + {});",
-                 is_half(dtype)                 ? fmt::format("multiply_lines<{}, ", dtype == DType::BF16)
-                 : tiles.schedule.halves_floats ? "multiply_halved_lines<"
-                                                : "multiply_f32_lines<",
-                 tiles.schedule.rows, tiles.schedule.streamed, product.width, product.name, product.held_offset,
-                 TiledAttention::kRowsInWarp * kLineBytes, product.streamed_offset);
+  tiles.out.line("{}({}, block_memory() + {} + row_warp * {}, streamed + {});",
+                 product_in_warp(tiles, tiles.schedule.rows, tiles.schedule.streamed, product.width), product.name,
+                 product.held_offset, TiledAttention::kRowsInWarp * kLineBytes, product.streamed_offset);
 }
 
 }  // namespace
+
+std::string product_in_warp(const AttentionTiles& tiles, int rows, int lines, int width) {
+  const DType dtype = tiles.kernel.dtype();
+  return fmt::format("{}{}, {}, {}>",
+                     is_half(dtype)                 ? fmt::format("multiply_lines<{}, ", dtype == DType::BF16)
+                     : tiles.schedule.halves_floats ? "multiply_halved_lines<"
+                                                    : "multiply_f32_lines<",
+                     rows, lines, width);
+}
 
 Index place_head(const AttentionTiles& tiles, const Index& number) {
   Writer& out = tiles.out;
@@ -138,7 +139,8 @@ void start_sequence(const AttentionTiles& tiles) {
   out.line("const idx next = queue.advance(look);");
   fetch(tiles, "stage", fmt::format("thread_index() / 32 == stage % {}", schedule.threads() / kWarp));
   out.close();
-  if (schedule.by_maps) out.line("commit_copies();");
+  start_sides(tiles);
+  if (schedule.by_maps || !tiles.kernel.sides.empty()) out.line("commit_copies();");
 }
 
 void finish_sequence(const AttentionTiles& tiles) {
@@ -155,13 +157,14 @@ Index open_tile_loop(const AttentionTiles& tiles) {
   if (tiles.schedule.by_maps) wait_for_block(tiles, 0);
   out.line("UNROLL(1)");
   out.open("for (int stage = 0; queue.entries[0] >= 0; stage = stage == {} ? 0 : stage + 1)", stages - 1);
-  Index first = tiles.first_line_of(out.define("tile", tiles.tiles(), tile_of(tiles, "queue.entries[0]")));
+  Index first = tiles.first_line_of(out.define("tile", tiles.tiles(), tiles.tile_of("queue.entries[0]")));
   out.line("const bool is_mixed = queue.entries[0] & 1;");
   out.line("const idx next = queue.advance(look);");
   keep_biases(tiles, first);
   if (tiles.schedule.by_maps) {
     out.line("barrier_wait(stages.full + stage, parities >> stage & 1);");
     out.line("parities ^= 1 << stage;");
+    if (!tiles.kernel.sides.empty()) out.line("wait_for_copies<0>(), sync_block();");
   } else {
     wait_for_block(tiles, stages - 2);
   }
@@ -179,6 +182,8 @@ void multiply_lines(const AttentionTiles& tiles, bool with_pulls) {
                         tiles.bytes(schedule.streamed, kernel.width)});
   }
   for (const LineProduct& product : products) out.line("f32 {}[{}];", product.name, tiles.lines_in_warp() / 2);
+  const bool early = getenv("SIDES_FIRST");
+  if (early) multiply_sides(tiles);
   if (schedule.by_warp_groups) {
     out.line("group_fence();");
     for (const LineProduct& product : products) start_multiplying(tiles, product);
@@ -186,6 +191,7 @@ void multiply_lines(const AttentionTiles& tiles, bool with_pulls) {
   }
   out.line("const int last_stage = stage == 0 ? {} : stage - 1;", schedule.stages - 1);
   fetch(tiles, "last_stage", "stages.leaves_last(last_stage)");
+  if (!early) multiply_sides(tiles);
   for (const LineProduct& product : products)
     schedule.by_warp_groups ? out.line("group_wait({});", product.name) : multiply_in_warp(tiles, product);
 }

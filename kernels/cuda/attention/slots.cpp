@@ -71,11 +71,12 @@ void sweep_scores(const AttentionTiles& tiles, const Index& first_line, const Sw
   out.line("Vec<f32, {}> product;", lanes);
   out.line("LANES({}) set(product, lane, scores[own + lane]);", lanes);
   body.bind(tiles.kernel.product, {"product", lanes});
+  bind_sides(tiles, body);
   bind_kept_biases(tiles, body);
   std::string score = fmt::format("get({}, lane)", body.vector(sweep.slot));
   if (may_be_ragged) {
     const std::string place = out.text(line);
-    score = fmt::format("{} < {} ? {} : minus_infinity()", place, out.text(tiles.length()), score);
+    score = fmt::format("{} < {} ? {} : {}", place, out.text(tiles.length()), score, tiles.kernel.is_weighted() ? "0" : "minus_infinity()");
   }
   print({body, in_tile, score, sweep.is_mixed});
   out.close();

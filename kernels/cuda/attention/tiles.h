@@ -46,6 +46,8 @@ struct AttentionTiles {
     if (kernel.is_by_keys()) out.line("const idx member = {};", out.text(tile % turns()));
     return tile / turns() * schedule.streamed;
   }
+  // C++ for the number of the tile that an entry of the TileQueue stands for.
+  std::string tile_of(std::string_view entry) const { return fmt::format("{} / 2 * {} + split", entry, schedule.splits); }
   // A thread has two rows. The text must have declared `quad`.
   Index own_row(const Index& half) const {
     return first_row + row_warp * TiledAttention::kRowsInWarp + out.variable("quad", 8) + half * 8;
@@ -74,18 +76,39 @@ struct WeightedSum {
   bool of_second = false;
 };
 void add_lines(const AttentionTiles& tiles, const std::vector<WeightedSum>& sums);
-// The length of such an array.
+// C++ for the function that multiplies a warp's 16 lines by others, from tiles that have so many.
+std::string product_in_warp(const AttentionTiles& tiles, int rows, int lines, int width);
+// The length of an array of sums.
 int sums_in_thread(const AttentionTiles& tiles, int width);
 // C++ for the softmax's scale times log2(e).
 std::string scale_in_base_2(const AttentionTiles& tiles);
 
 // In loads.cpp. These start to fill a tile in shared memory.
+struct Lines {
+  // In the order of TiledAttention::copies.
+  enum Operand : uint8_t { kQuery, kKey, kValue, kOutputGradient, kFirstSide };
+
+  int operand;
+  int count;
+  Index first;
+  Index length;  // Lines from there on become zeros, or if `clamps`, those beyond either end repeat it.
+  bool is_held = false;
+  bool clamps = false;
+};
+void load_lines(const AttentionTiles& tiles, const Lines& lines, std::string_view to);
 void load_rows(const AttentionTiles& tiles);
 // Declares load_tile(stage, tile), which all threads call, or with tensor maps one warp.
 void define_tile_loads(const AttentionTiles& tiles);
 std::vector<TensorMapSource> tensor_maps_of(const AttentionTiles& tiles);
 // Of the pass by keys: C++ for where a stage has its queries' peaks, log totals and deltas, one kind after another.
 std::string statistics_at(const AttentionTiles& tiles, std::string_view stage);
+
+// In sides.cpp. The first loads the lines that the block holds, and declares load_sides(tile) for the others.
+void start_sides(const AttentionTiles& tiles);
+// Declares the side products of the tile, like `scores`, and starts to load the lines for the next.
+void multiply_sides(const AttentionTiles& tiles);
+// For a body in a loop over the thread's scores.
+void bind_sides(const AttentionTiles& tiles, Body& body);
 
 // In kept_biases.cpp.
 // Computes the schedule's kept scalars for the tile, unless an earlier sequence has left them.
@@ -101,7 +124,7 @@ void define_look(const AttentionTiles& tiles);
 struct ScorePlace {
   Body& body;         // It has the kernel's product bound.
   Index line;         // Within the tile.
-  std::string score;  // C++ for each lane's, which is minus infinity past the tile's end.
+  std::string score;  // C++ for each lane's, which is minus infinity past the tile's end, or as a weight 0.
   bool is_mixed = false;
 };
 // Prints a loop over the thread's `scores` for tiles that are mixed, and one for the others.

@@ -27,6 +27,7 @@ from cupola._compile.dynamo_graph import (
     under_autocast,
 )
 from cupola._compile.repeated_heads import WHOLE, can_share, repetition, unrepeated
+from cupola._compile.side_products import side_products_in, with_side_products
 from cupola._compile.whole_attention import Scoring, attend, copied_if_updated, is_ours, learned_summand, unexpanded
 from cupola._torch_compat import FakeTensor, attention_priorities, choose_attention_kernels
 
@@ -44,7 +45,7 @@ def adjust_attention_calls(module: GraphModule, settings: _C.Options) -> None:
         # Under torch.func, or with a tensor subclass, it is not the call that reaches a kernel.
         for node in (node for node in calls if isinstance(example(node), FakeTensor)):
             if may_replace and suits_our_operator(node, settings, picks_kernels(module)):
-                call_our_operator(node, picks_kernels(module), node in autocast(example(node).device.type))
+                call_our_operator(node, settings, picks_kernels(module), node in autocast(example(node).device.type))
                 continue
             if is_filled_in(node):
                 fill_in_mask(node)
@@ -71,9 +72,15 @@ def suits_our_operator(node: Node, settings: _C.Options, has_own_choice: bool) -
     unfused = not has_choice and library_writes_it_out(node)
     # Lowering can take the library's forward pass as it is, unless torch is told or forced to write that out.
     # A reentrant checkpoint runs it without gradients first, and needs the same dropout then.
-    if not (result.requires_grad or dropout or unfused or dict(settings.items())["batch_invariant"]):
+    is_needed = result.requires_grad or dropout or unfused or dict(settings.items())["batch_invariant"]
+    if not is_needed and not has_side_products(node, settings):
         return False
     return is_ours(settings, result, key, masks=mask is not None, unfused=unfused)
+
+
+def has_side_products(node: Node, settings: _C.Options) -> bool:
+    _, key, _, mask, *_ = arguments_of(node)
+    return side_products_in(mask, settings, example(node), example(key), node) is not None
 
 
 def library_writes_it_out(node: Node) -> bool:
@@ -90,7 +97,7 @@ def library_writes_it_out(node: Node) -> bool:
     return not cuda.can_use_efficient_attention(call) and not has_kernel(call)
 
 
-def call_our_operator(node: Node, has_own_choice: bool, is_autocast: bool) -> None:
+def call_our_operator(node: Node, settings: _C.Options, has_own_choice: bool, is_autocast: bool) -> None:
     query, key, value, mask, dropout, is_causal, scale, _ = arguments_of(node)
     result = example(node)
     is_written_out = has_own_choice or library_writes_it_out(node)
@@ -101,6 +108,8 @@ def call_our_operator(node: Node, has_own_choice: bool, is_autocast: bool) -> No
             term = term.to(result.dtype) if is_autocast and example(mask).is_floating_point() else term
             learned = proxy(learned_summand(mask, node)) if example(mask).requires_grad else None
         scoring = Scoring(term, None, learned, proxy(scale), 0.0, float(example(dropout) or 0), bool(is_causal))
+        if has_side_products(node, settings):
+            scoring = with_side_products(scoring, settings, result, example(key), node)
         q, k, v = proxy(query), *unrepeated(proxy, node, query, key, value)
         if is_written_out and result.requires_grad:
             q, k, v = map(copied_if_updated, (q, k, v))

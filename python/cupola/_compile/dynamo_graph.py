@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.fx import GraphModule, Node, Proxy
+from torch.fx import Graph, GraphModule, Node, Proxy
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.node import map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
-from cupola._torch_compat import log_usage, memory_of, was_updated
+from cupola._torch_compat import FakeTensorMode, log_usage, memory_of, was_updated
+from cupola._torch_compat.symbolic import PythonReferenceAnalysis, sympy_interp
 
 FUNCTIONAL = {"torch.nn.functional", "torch._C._nn"}
 MODULES = {"torch", "torch.functional", "_operator", *FUNCTIONAL}
@@ -157,9 +158,30 @@ def computing_before(node: Node) -> Iterator[Callable[[Any], Any]]:
     update.meta["example_value"] = example(update.args[0])
     with example(update).fake_mode, torch.enable_grad():
         for step in (x for x in added if x.target is not operator.setitem):
-            args, kwargs = map_arg((step.args, step.kwargs), example)
-            call: Any = getattr(torch.Tensor, str(step.target)) if step.op == "call_method" else step.target
-            step.meta["example_value"] = call(*args, **kwargs)
+            _compute_example(step)
+
+
+def _compute_example(node: Node) -> None:
+    args, kwargs = map_arg((node.args, node.kwargs), example)
+    call: Any = getattr(torch.Tensor, str(node.target)) if node.op == "call_method" else node.target
+    node.meta["example_value"] = call(*args, **kwargs)
+
+
+def add_examples(node: Node, mode: FakeTensorMode) -> None:
+    """To an inserted node, and to those that it is made from."""
+    if example(node) is None:
+        for operand in node.all_input_nodes:
+            add_examples(operand, mode)
+        with mode, torch.enable_grad():
+            _compute_example(node)
+
+
+def size_proxy(size: int | torch.SymInt, graph: Graph, proxy: Callable[[Node], Any]) -> Any:
+    """It reads no tensor, since Dynamo passes each symbol as an argument."""
+    if isinstance(size, int):
+        return size
+    arguments = (x for x in graph.find_nodes(op="placeholder") if isinstance(example(x), torch.SymInt))
+    return sympy_interp(PythonReferenceAnalysis, {example(x).node.expr: proxy(x) for x in arguments}, size.node.expr)
 
 
 def sizes_of(node: Node, proxy: Callable[[Any], Any]) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,11 +20,32 @@ from cupola._compile.fx_edits import example as example_of
 from cupola._compile.saved_tensors import memories
 
 FORWARD, BACKWARD = torch.ops.cupola.attention.default, torch.ops.cupola.attention_backward.default
-MASKS = 3, 4, 6  # With the gains, among the arguments of both.
-WANTED_SUMS = slice(17, 20)  # The places, the factors and the sizes, among the arguments of the second.
+SIDE_GRADIENT = torch.ops.cupola.side_gradient.default
+MASKS = 3, 4, 6  # With the gains, among the arguments of all three.
+SIDES = 12
+TENSORS_IN_SIDE = 4
+DIRECT, BY_QUERY, BY_KEY = range(3)  # The kinds of side product.
+WANTED_SUMS = slice(19, 22)  # The places, the factors and the sizes, among the arguments of the second.
 VECTORS = 3  # Among its results.
 # They pass a gradient on as it is, apart from adding up what they broadcast.
 KEEPING_GRADIENTS = {"to", "type", "type_as", "float", "half", "bfloat16", "contiguous", "clone", "expand", "expand_as"}
+
+
+@dataclass(frozen=True)
+class Side:
+    """A side product, of proxies."""
+
+    kind: int
+    first: Any
+    second: Any
+    scale: float = 1.0
+    factor: Any = None
+    dropped: Any = None
+
+    def tensors(self) -> list[Any]:
+        scale = self.first.new_full((), self.scale, dtype=torch.float32)
+        dropped = self.first.new_zeros((), dtype=torch.bool) if self.dropped is None else self.dropped.clone()
+        return [self.first, self.second, scale if self.factor is None else scale * self.factor.detach(), dropped]
 
 
 @dataclass(frozen=True)
@@ -41,6 +62,7 @@ class Scoring:
     as_written: bool = False
     gains: Any = None
     sinks: Any = None  # No argument: a further score in each row, which has no value.
+    sides: Sequence[Side] = ()
 
 
 def is_ours(settings: _C.Options, result: Tensor, key: Tensor, *, masks: bool, unfused: bool) -> bool:
@@ -60,13 +82,20 @@ def attend(result: Tensor, query: Any, key: Any, value: Any, scoring: Scoring) -
     masks = [None if x is None else x.detach().clone() for x in (scoring.mask, scoring.filled)]
     seed = torch.rand_like(query.new_empty(2, dtype=torch.float32)) if scoring.dropout else None
     numbers = scoring.scale, scoring.cap, scoring.dropout, scoring.is_causal, scoring.as_written
-    results = FORWARD(*operands, *masks, seed, scoring.gains, *numbers, scoring.learned, order)
+    if scoring.sides:
+        operands[1:] = (_for_each_head(x, operands[0]) for x in operands[1:])
+    sides = [x for side in scoring.sides for x in side.tensors()], [side.kind for side in scoring.sides]
+    results = FORWARD(*operands, *masks, seed, scoring.gains, *numbers, *sides, scoring.learned, order)
     output = results[0]
     if scoring.sinks is not None:
         above_keys = scoring.sinks - results[1].unsqueeze(3) - results[2].unsqueeze(3) * math.log(2)
         # A sigmoid's derivative would lose its digits where the sinks take little.
         output = (output * F.softplus(above_keys).neg().exp()).to(result.dtype)
     return output.squeeze(0) if is_flat else output, results
+
+
+def _for_each_head(shared: Any, query: Any) -> Any:
+    return shared.unsqueeze(2).expand(-1, -1, query.size(1) // shared.size(1), -1, -1).flatten(1, 2)
 
 
 def log_sum_exp_of(call: Any) -> Any:
@@ -130,25 +159,36 @@ def _fake_backward(*arguments: Any) -> tuple[Any, ...]:
     return *map(torch.empty_like, arguments[:3]), sums
 
 
+def _fake_side_gradient(*arguments: Any) -> Tensor:
+    return torch.empty_like(arguments[SIDES][arguments[-1]])
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    query, key, value, mask, filled, seed, gains, *ctx.numbers, learned, _ = inputs
+    query, key, value, mask, filled, seed, gains, *ctx.numbers, sides, ctx.kinds, learned, _ = inputs
     ctx.learned = None if learned is None else (learned.shape, learned.dtype)
-    ctx.save_for_backward(query, key, value, mask, filled, seed, gains, *output)
+    ctx.learned_sides = [x.requires_grad for x in sides]
+    ctx.save_for_backward(query, key, value, mask, filled, seed, gains, *output, *sides)
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, gradient: Tensor | None, _: None, of_log_total: Tensor | None) -> tuple[Any, ...]:
-    *operands, output, peak, log_total = ctx.saved_tensors
+    saved = ctx.saved_tensors
+    (*operands, output, peak, log_total), sides = saved[:10], list(saved[10:])
     gradient = torch.zeros_like(output) if gradient is None else gradient
+    shared = *operands, *ctx.numbers, sides, ctx.kinds, gradient, output, peak, log_total, of_log_total
     wanted: tuple[list[Any], ...] = [], [], []
     if ctx.learned:
         shape, dtype = ctx.learned
         wanted = [torch.arange(math.prod(shape), device=gradient.device).view(shape)], [None], [math.prod(shape)]
-    *of_operands, sums = BACKWARD(*operands, *ctx.numbers, gradient, output, peak, log_total, of_log_total, *wanted)
-    return *of_operands, *[None] * (4 + len(ctx.numbers)), sums[0].view(shape).to(dtype) if sums else None, None
+    *of_operands, sums = BACKWARD(*shared, *wanted)
+    of_sides = [SIDE_GRADIENT(*shared, k) if is_learned else None for k, is_learned in enumerate(ctx.learned_sides)]
+    of_learned = sums[0].view(shape).to(dtype) if sums else None
+    # Torch takes an empty list of integers for one of tensors.
+    return *of_operands, *[None] * (4 + len(ctx.numbers)), of_sides, None if sides else [], of_learned, None
 
 
 torch.library.register_fake(FORWARD, _fake_forward)
 torch.library.register_fake(BACKWARD, _fake_backward)
+torch.library.register_fake(SIDE_GRADIENT, _fake_side_gradient)
 torch.library.register_autograd(FORWARD, _differentiate, setup_context=_save)

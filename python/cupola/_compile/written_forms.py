@@ -127,9 +127,6 @@ def match(last: Node) -> Attention | None:
         cuts += _drops_last_key(node)
         nodes.append(node)
         node = as_read(node.args[0], node)
-    # The passes fuse what needs no gradient. But a reentrant checkpoint needs the same dropout with and without one.
-    if not (example(last).requires_grad or any(dropouts)):
-        return None
     if kind_of(node) != "softmax" or not node.args or not _is_last_axis(argument(node, 1, "dim"), node):
         return None
     maxima: list[Node] = []
@@ -239,14 +236,14 @@ def _path_to_scores(node: Any, depth: int = MOST_STEPS) -> tuple[Product, list[S
             are_tensors and isinstance(beta, int | float) and (beta != 0 or not example(node.args[0]).requires_grad)
         )
         return (product, steps, [node]) if is_plain and _fits(steps[0], []) else None
-    for scores, step in _readings_of(node) if kind and depth > 0 else ():
+    for scores, step in readings_of(node) if kind and depth > 0 else ():
         found = _path_to_scores(as_read(scores, node), depth - 1)
         if found and (step is None or _fits(step, found[1])):
             return found[0], [*found[1], step] if step else found[1], [node, *found[2]]
     return None
 
 
-def _readings_of(node: Node) -> list[tuple[Any, Step | None]]:
+def readings_of(node: Node) -> list[tuple[Any, Step | None]]:
     """Each argument that may be the scores, and what the node would then do to them."""
     kind, given = kind_of(node), node.args
     if kind == "cast" or (kind == "view" and given and example(node).dtype == example(given[0]).dtype):

@@ -1,4 +1,4 @@
-"""Turns attention that is written out by hand, and needs gradients, into fused attention.
+"""Turns attention that is written out by hand, and needs gradients or has a product in its bias, into fused attention.
 
 This must come before autograd, which would derive a backward pass that reads the whole matrix of weights. So it works
 on Dynamo's graph, which has no ATen calls yet. backend/passes/fuse_attention.cpp fuses all other attention.
@@ -30,6 +30,7 @@ from cupola._compile.dynamo_graph import (
 )
 from cupola._compile.fx_edits import hint_of
 from cupola._compile.repeated_heads import unrepeated
+from cupola._compile.side_products import side_products_in, with_side_products
 from cupola._compile.whole_attention import (
     Scoring,
     attend,
@@ -56,7 +57,7 @@ LEAST_GAIN = 1 / 64  # backend/fallback/attention.h explains gains.
 
 def fuse_attention(module: GraphModule, settings: _C.Options) -> None:
     for part in graphs_in(module):
-        found = [node for node in part.graph.nodes if match(node) or returns_unread_weights(node)]
+        found = [node for node in part.graph.nodes if cannot_be_left(match(node), settings) or returns_unread_weights(node)]
         if not found or differentiates_itself(module):
             continue
         for last in found:
@@ -66,6 +67,23 @@ def fuse_attention(module: GraphModule, settings: _C.Options) -> None:
             elif (attention := match(last)) and can_wait(attention):
                 replace(attention, settings)
         part.recompile()
+
+
+def cannot_be_left(attention: Attention | None, settings: _C.Options) -> bool:
+    """To the passes. A reentrant checkpoint needs the same dropout with and without gradients."""
+    if attention is None:
+        return False
+    return bool(example(attention.nodes[0]).requires_grad or attention.dropout or adds_products(attention, settings))
+
+
+def adds_products(attention: Attention, settings: _C.Options) -> bool:
+    heads = example(attention.nodes[0]), key_of(attention)
+    return any(x.kind == "add" and side_products_in(x.operand, settings, *heads, x.node) for x in attention.steps)
+
+
+def key_of(attention: Attention) -> torch.Tensor:
+    key: torch.Tensor = example(attention.scores.right)
+    return key if attention.scores.right_is_transposed else key.transpose(-1, -2)
 
 
 def returns_unread_weights(node: Node) -> bool:
@@ -90,8 +108,7 @@ def replace(attention: Attention, settings: _C.Options) -> None:
     product, steps = attention.scores, attention.steps
     with example(last).fake_mode:
         result = with_split(example(last), example(last), attention.split)
-    key = example(product.right)
-    key = key if product.right_is_transposed else key.transpose(-1, -2)
+    key: Any = key_of(attention)
     # With a mask, the library's kernels would treat a row whose keys are all hidden in a way of their own.
     unfused = any(x.kind not in ("mul", "div") or x.varies_by_key for x in steps)
     unfused = unfused or attention.sinks is not None or attention.normaliser is not None
@@ -107,6 +124,8 @@ def replace(attention: Attention, settings: _C.Options) -> None:
         last.append(node)
     with inserting_before(last) as proxy:
         query, scoring = ScoringBuilder(attention, proxy).build()
+        if adds_products(attention, settings):
+            scoring = with_side_products(scoring, settings, result, key, last)
         key, value = keys_and_values(attention, proxy, shares_heads=ours)
         key, value = to_be_saved(key, product.right, product.left), to_be_saved(value, attention.value, inside[0])
         key = with_split(key, example(product.right), attention.split)

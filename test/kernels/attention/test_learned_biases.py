@@ -228,7 +228,7 @@ def test_the_operators_own_definition_gives_the_same_sums(name):
     def program(q, k, v, table):
         mask = bias(q, k, table)
         settings = None, None, None, None, 0.0, 0.0, False, False
-        return torch.ops.cupola.attention(q, k, v, mask.detach(), *settings, mask, [0, 1, 2, 3])[0]
+        return torch.ops.cupola.attention(q, k, v, mask.detach(), *settings, [], [], mask, [0, 1, 2, 3])[0]
 
     operands = *Sizes(3, 1, 2, 75, 139, 264, torch.float32).operands("cpu"), torch.randn(shape)
     assert_gradients_near(compiled(program), program_of(bias, exact), operands, fp32_error=CANCELLING)

@@ -1,0 +1,279 @@
+"""Finds the matrix products in an attention's bias, in Dynamo's graph, and the steps from each to the bias."""
+
+import math
+import operator
+import string
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from cupola._compile.distances import follows_distance
+from cupola._compile.dynamo_graph import (
+    argument,
+    example,
+    has_shape,
+    is_torchs,
+    may_write,
+    name_of,
+    nodes_between,
+    reads_reshaped,
+    step_of,
+    updated_memory,
+)
+from cupola._compile.fx_edits import hint_of
+from cupola._compile.shifts import shift_to
+from cupola._compile.written_forms import as_read, fits_dtype, kind_of, readings_of
+from cupola._torch_compat import FakeTensor, memory_of
+
+MOST_STEPS = 24
+ZEROS = "zeros", "new_zeros"
+
+
+@dataclass(frozen=True)
+class Lines:
+    """A product's operand, with a letter for each axis."""
+
+    node: Node
+    letters: str
+    look_up: Node | None = None  # Makes it from a table, by an index that follows the distance.
+
+
+@dataclass(frozen=True)
+class Contraction:
+    operands: tuple[Lines, Lines]  # If one is looked up, it is the second. Otherwise the first has the result's rows.
+    letters: str  # Of the result.
+    summed: str
+
+
+@dataclass(frozen=True)
+class Making:
+    """How a node is made from products. `detail` is a Contraction, a Shift, a Step, an index or a padding."""
+
+    kind: str  # "product", "pad", "shift", "gather", "cast", "reshape", "expand", "transpose", "sum" or a Step's.
+    node: Node
+    detail: Any = None
+    parts: list["Making"] = field(default_factory=list)
+    others: list[Node] = field(default_factory=list)  # Further nodes that it stands for.
+
+    def walk(self) -> Iterator["Making"]:
+        yield self
+        for part in self.parts:
+            yield from part.walk()
+
+    def nodes(self) -> list[Node]:
+        return [node for each in self.walk() for node in {each.node, *each.others}]
+
+    def is_plain_product(self) -> bool:
+        """Its columns are then lines of one operand, and it has one factor."""
+        if self.kind == "product":
+            return not self.detail.operands[1].look_up
+        is_scaled = self.kind in ("mul", "div") and not getattr(example(self.detail.operand), "ndim", 0)
+        return (is_scaled or self.kind in ("cast", "pad", "reshape")) and self.parts[0].is_plain_product()
+
+    def widths(self) -> list[int]:
+        """Of its products, as side products."""
+        if self.kind == "product":
+            first = self.detail.operands[0]
+            return [hint_of(example(first.node).shape[first.letters.index(self.detail.summed)])]
+        copies = 2 if self.kind == "shift" and self.detail.wraps else 1
+        return [copies * width for part in self.parts for width in part.widths()]
+
+
+def making_of(bias: Any, result: Tensor, keys: Any, reader: Node) -> Making | None:
+    """If products as large as the scores go into it, and all of them could be left to the attention's kernels."""
+    finder = Finder(result.dtype, hint_of(math.prod(result.shape[:-1]) * keys))
+    making = finder.find(as_read(bias, reader))
+    if not making or not has_shape(example(bias).shape[-2:], (result.shape[-2], keys)):
+        return None
+    nodes = making.nodes()
+    is_tree = len(nodes) == len({*nodes})
+    return making if is_tree and not finder.leaves_product(making) and _is_undisturbed(nodes, reader) else None
+
+
+def _is_undisturbed(nodes: list[Node], reader: Node) -> bool:
+    users = (user for node in nodes for user in node.users)
+    if reads_reshaped(nodes) or any(x.op == "output" or name_of(x) in ("register_hook", "retain_grad") for x in users):
+        return False
+    memories = {memory_of(example(node)) for node in nodes}
+    for node in (x for x in nodes_between(min(nodes), reader) if x not in nodes and may_write(x)):
+        written = {updated_memory(node)} if updated_memory(node) else {memory_of(example(x)) for x in node.all_input_nodes}
+        if written & memories or name_of(node) in ("_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode"):
+            return False
+    return True
+
+
+@dataclass
+class Finder:
+    dtype: torch.dtype
+    scores: int
+    _known: dict[Node, Making | None] = field(default_factory=dict)
+
+    def find(self, node: Any, depth: int = MOST_STEPS) -> Making | None:
+        if not self._is_large(node) or not is_torchs(node) or not node.args or depth == 0:
+            return None
+        if example(node).dtype not in (self.dtype, torch.float32) or free_unbacked_symbols(example(node)):
+            return None
+        if node not in self._known:
+            self._known[node] = next(filter(None, self._makings(node, depth - 1)), None)
+        return self._known[node]
+
+    def leaves_product(self, making: Making) -> bool:
+        """One that stays in the bias is made in strips, through which side products do not pass."""
+        pending = [each.detail.operand for each in making.walk() if each.kind in ("add", "mul", "div", "fill")]
+        seen = set()
+        while pending:
+            if (node := pending.pop()) in seen or not self._is_large(node):
+                continue
+            if kind_of(node) in ("matmul", "einsum", "baddbmm"):
+                return True
+            seen.add(node)
+            pending += node.all_input_nodes
+        return False
+
+    def _is_large(self, node: Any) -> bool:
+        values = example(node)
+        return isinstance(values, FakeTensor) and values.dim() > 1 and 2 * hint_of(values.numel()) > self.scores
+
+    def _makings(self, node: Node, depth: int) -> Iterator[Making | None]:
+        def made(kind: str, source: Any, detail: Any = None, others: Any = ()) -> Making | None:
+            part = self.find(source if kind == "shift" else as_read(source, node), depth)
+            if not part or example(part.node).device != example(node).device:
+                return None
+            is_fit = part.is_plain_product() or kind not in ("pad", "shift", "gather")
+            return Making(kind, node, detail, [part], [*others]) if is_fit else None
+
+        if example(node).dtype == self.dtype and (product := _product_at(node)):
+            yield product
+        if padding := _padding_at(node):
+            yield made("pad", *padding)
+        if step_of(node) == "gather" and _gathers_by_distance(node):
+            yield made("gather", node.args[0], argument(node, 2, "index"))
+        if kind := _rearrangement_at(node):
+            yield made(kind, node.args[0])
+        for source, step in readings_of(node) if kind_of(node) else ():
+            if not step or not _is_linear(step, source):
+                continue
+            first = made(step.kind, source, step)
+            second = self.find(as_read(step.operand, node), depth) if first and step.kind == "add" else None
+            yield Making("sum", node, step, [*first.parts, second]) if first and second and _is_linear(step, step.operand) else first
+        if self._follows_product(node) and (shift := shift_to(node)):
+            yield made("shift", shift.source, shift, shift.nodes)
+
+    def _follows_product(self, node: Any) -> bool:
+        """Looking for a shift guards on strides, which other programs are spared."""
+        for _ in range(MOST_STEPS):
+            if kind_of(node) in ("matmul", "einsum"):
+                return True
+            node = next(filter(self._is_large, node.all_input_nodes), None)
+            if node is None:
+                break
+        return False
+
+
+def _is_linear(step: Any, source: Any) -> bool:
+    values, operand = example(source), example(step.operand)
+    if not isinstance(values, Tensor) or not has_shape(values.shape[-2:], example(step.node).shape[-2:]):
+        return False
+    if step.kind == "fill":
+        return isinstance(operand, Tensor) or fits_dtype(operand, example(step.node).dtype)
+    return bool(step.kind == "add" or (step.kind in ("mul", "div") and not getattr(operand, "requires_grad", False)))
+
+
+def _rearrangement_at(node: Node) -> str | None:
+    values, source = example(node), example(node.args[0])
+    if not isinstance(source, Tensor) or source.dim() < 2:
+        return None
+    name, keeps_matrices = name_of(node), has_shape(values.shape[-2:], source.shape[-2:])
+    if kind_of(node) == "cast":
+        return "cast"
+    if name in ("expand", "expand_as", "broadcast_to"):
+        return "expand" if keeps_matrices else None
+    is_whole = has_shape([values.numel()], [source.numel()]) and values.dtype == source.dtype
+    is_view = memory_of(values) == memory_of(source)
+    if kind_of(node) == "view" or name in ("view_as", "unsqueeze", "squeeze") or (name == "getitem" and is_view):
+        return "reshape" if keeps_matrices and is_whole else None
+    swaps = name in ("transpose", "permute", "mT") or (node.target is getattr and node.args[1] == "mT")
+    if not swaps or not has_shape(values.shape, source.mT.shape):
+        return None
+    return "transpose" if has_shape(values.stride(), source.mT.stride()) else None
+
+
+def _padding_at(node: Node) -> tuple[Any, tuple[Any, Any]] | None:
+    """What gets zeros before and after its columns, and how many."""
+    if name_of(node) == "pad" and argument(node, 2, "mode", "constant") == "constant" and not argument(node, 3, "value"):
+        before, after, *others = argument(node, 1, "pad")
+        are_known = all(isinstance(x, int) and x >= 0 for x in (before, after))
+        return (node.args[0], (before, after)) if are_known and not any(others) else None
+    parts: Any = node.args[0]
+    if kind_of(node) != "cat" or len(parts) != 2 or argument(node, 1, "dim") not in (-1, example(node).dim() - 1):
+        return None
+    for position, zeros in enumerate(parts):
+        if name_of(zeros) in ZEROS and is_torchs(zeros) and len(zeros.users) == 1 and not example(zeros).requires_grad:
+            count = example(zeros).shape[-1]
+            return parts[1 - position], (0, count) if position else (count, 0)
+    return None
+
+
+def _gathers_by_distance(node: Node) -> bool:
+    values = example(node)
+    if argument(node, 1, "dim") not in (-1, values.dim() - 1) or {*node.kwargs} - {"dim", "index"}:
+        return False
+    return has_shape(values.shape[:-1], example(node.args[0]).shape[:-1]) and follows_distance(argument(node, 2, "index"))
+
+
+def _product_at(node: Node) -> Making | None:
+    operands: Any = node.args[-2:]
+    if kind_of(node) not in ("matmul", "einsum") or node.kwargs or len(node.args) != 2 + (kind_of(node) == "einsum"):
+        return None
+    equation: Any = node.args[0] if kind_of(node) == "einsum" else "...id,...dj->...ij"
+    if not isinstance(equation, str) or "->" not in equation or any(example(x).dim() < 2 for x in operands):
+        return None
+    words = equation.replace(" ", "").replace("->", ",").split(",")
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
+    ranks = (example(x).dim() for x in (*operands, node))
+    *words, letters = (word.replace("...", spare[: rank + 3 - len(word)][::-1]) for word, rank in zip(words, ranks))
+    summed = {*"".join(words)} - {*letters}
+    if len(summed) != 1 or any(len({*word}) != len(word) or not summed < {*word} for word in words):
+        return None
+    (depth,), sides = summed, {*letters[-2:]}
+    first, second = sorted(map(Lines, operands, words), key=lambda x: (len(sides & {*x.letters}), letters[-2] not in x.letters))
+    if not has_shape(*([example(x.node).shape[x.letters.index(depth)]] for x in (first, second))):
+        return None
+    if len(sides & {*first.letters}) != 1:
+        return None
+    if not sides & {*first.letters} & {*second.letters}:
+        return Making("product", node, Contraction((first, second), letters, depth))
+    steps = _look_up_before(second.node, node)
+    sizes = [example(node).shape[letters.index(letter)] for letter in second.letters[:-1]]
+    if not steps or len(second.letters) != 3 or {*second.letters[:2]} != sides or not has_shape(example(second.node).shape[:2], sizes):
+        return None
+    if not has_shape(*([example(x).shape[word.index(min(sides & {*first.letters}))]] for x, word in ((first.node, first.letters), (node, letters)))):
+        return None
+    table = Lines(second.node, second.letters, steps[-1])
+    return Making("product", node, Contraction((first, table), letters, depth), others=steps)
+
+
+def _look_up_before(node: Any, reader: Node) -> list[Node]:
+    """The casts that lead to the node, and then the look-up."""
+    steps = [as_read(node, reader)]
+    while kind_of(steps[-1]) == "cast" and steps[-1].args and example(steps[-1]).device == example(reader).device:
+        steps.append(as_read(steps[-1].args[0], steps[-1]))
+    found = table_and_index(steps[-1])
+    is_plain = found and example(found[0]).device == example(reader).device and example(found[0]).is_floating_point()
+    return steps if found and is_plain and follows_distance(found[1]) else []
+
+
+def table_and_index(node: Node) -> tuple[Node, Node] | None:
+    if node.target is F.embedding:
+        options = (3, "max_norm"), (5, "scale_grad_by_freq"), (6, "sparse")
+        found = argument(node, 1, "weight"), argument(node, 0, "input")
+        return None if any(argument(node, *option) for option in options) else found
+    table, index = node.args if node.target is operator.getitem else (None, None)
+    is_look_up = getattr(example(table), "ndim", 0) == 2 and getattr(example(index), "dtype", None) == torch.int64
+    return (table, index) if is_look_up and isinstance(table, Node) and isinstance(index, Node) else None
