@@ -182,7 +182,7 @@ Value gradient_of_product(const Site& s, const AttentionBuilder& attention, cons
 }  // namespace
 
 Value side_gradient(const Site& s, const AttentionBuilder& attention, const SwappedAttention& swapped, int number,
-                    bool of_first) {
+                    bool of_first, DType dtype) {
   const SideLines& wanted = swapped.slots.sides[number];
   const ScoreGrid grid(attention.sizes(), wanted.kind, of_first);
   Slots slots{.score = grid.laid_out(gradient_of_product(s, attention, swapped, number, false)),
@@ -201,7 +201,7 @@ Value side_gradient(const Site& s, const AttentionBuilder& attention, const Swap
   attention.never_store(swapped.slots);
   const Value pass = add_pass(s, node::Attention::Pass::Weighted, slots, operands);
   return grid.in_order(s.builder().attention_result(pass, {node::AttentionResult::Kind::Gradient},
-                                                    contiguous_type(DType::F32, s.place(), rows.sizes()), {one}));
+                                                    contiguous_type(dtype, s.place(), rows.sizes()), {one}));
 }
 
 }  // namespace cupola::lowering

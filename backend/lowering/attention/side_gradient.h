@@ -13,8 +13,8 @@ struct SwappedAttention {
   SideLines pulls;  // The output's gradient and the values.
 };
 
-// The F32 gradient of that side's first or second lines, for each sequence and head.
+// The gradient of that side's first or second lines, for each sequence and head.
 Value side_gradient(const Site& s, const AttentionBuilder& attention, const SwappedAttention& swapped, int number,
-                    bool of_first);
+                    bool of_first, DType dtype);
 
 }  // namespace cupola::lowering

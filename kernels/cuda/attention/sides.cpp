@@ -45,7 +45,7 @@ struct SideTiles {
     const int left = first_is_held() ? 0 : 1;
     const std::string product = product_in_warp(tiles, counts[left], counts[1 - left], side.width);
     if (side.kind == Side::Direct) return out.line("{}(side{}, {}, {});", product, number, of_warp(left), memory(1 - left));
-    const std::string call = fmt::format("[](auto& band, const u8* a, const u8* b) {{ {}(band, a, b); }}", product);
+    const std::string call = fmt::format("[](f32 (&band)[{}], const u8* a, const u8* b) {{ {}(band, a, b); }}", first_is_held() ? tiles.lines_in_warp() / 2 + 8 : 8, product);
     if (!first_is_held()) return out.line("side_of_streamed(side{}, {}, {}, {});", number, memory(0), of_warp(1), call);
     out.line("side_of_held(side{}, {}, {} + ({} - row_warp) * {}, {});", number, of_warp(0), memory(1),
              tiles.schedule.rows / TiledAttention::kRowsInWarp - 1, kWarpBytes, call);
