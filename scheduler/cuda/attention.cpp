@@ -17,7 +17,7 @@ constexpr int64_t kMostBytesUnsplit = 128 << 10;
 
 constexpr int kNarrow = 64;
 constexpr int kFewestLines = 16;
-constexpr int kBesideSide = 16;  // Registers.
+int kBesideSide = 16;  // Registers.
 
 int bytes_in_copy(const AttentionKernel& kernel, ScalarId id, const Situation& situation) {
   constexpr int kSmallestCopy = 4;
@@ -171,7 +171,9 @@ int TiledAttention::kept_tile_bytes(const AttentionKernel& kernel) const {
 std::vector<AttentionSchedule> schedules_for(const AttentionKernel& kernel, const Target& target,
                                              const Situation& situation) {
   TiledAttention schedule = tiles_for(kernel, target, situation.sizes);
+  if (getenv("ROWS") && !kernel.sides.empty()) schedule.rows = atoi(getenv("ROWS"));
   fit_shared_memory(schedule, kernel, target);
+  if (getenv("BESIDE")) kBesideSide = atoi(getenv("BESIDE"));
   schedule.resident_blocks = resident_blocks(schedule, kernel, target);
   schedule.splits = splits_for(schedule, kernel, target, situation.sizes);
   keep_batch_biases(schedule, kernel, target, situation.sizes);

@@ -164,6 +164,14 @@ class ScoreGrid {
   Shape sizes_;
 };
 
+// As weight_again() in kernels/cuda/attention/tiled.cuh.
+Value scaled_exponent(Value score, double scale, Value log_total, DType dtype) {
+  constexpr double kHuge = 0x1p22;
+  const Value factor = score.like(scale * std::numbers::log2e);
+  const Value rounded = score * factor - log_total;
+  return is_half(dtype) ? rounded : where(abs(log_total) < kHuge, fma(score, factor, -log_total), rounded);
+}
+
 // As node::Attention describes it for the other passes.
 Value gradient_of_product(const Site& s, const AttentionBuilder& attention, const SwappedAttention& swapped, int number,
                           bool is_masked) {
@@ -171,7 +179,7 @@ Value gradient_of_product(const Site& s, const AttentionBuilder& attention, cons
   const auto of_row = [&](Value x) { return over_features(s.values().stored(x), attention.sizes()); };
   const Value score = is_masked ? slots.masked : slots.score;
   const Value log_total = of_row(swapped.pullback.log_total);
-  const Value exponent = slots.scale ? score * (*slots.scale * std::numbers::log2e) - log_total
+  const Value exponent = slots.scale ? scaled_exponent(score, *slots.scale, log_total, attention.heads().dtype)
                                      : fma(score - of_row(swapped.pullback.peak), score.like(std::numbers::log2e), -log_total);
   const Value pull = attention.side_products(static_cast<int>(slots.sides.size()));
   const Value gradient = apply(Op::FastExp2, exponent) * ((slots.dropout ? pull * slots.dropout : pull) - of_row(swapped.pullback.delta));

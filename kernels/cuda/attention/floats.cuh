@@ -3,8 +3,8 @@
 //: multiply_f32_lines
 // With no tensor cores. One long chain would be less exact than the library's trees, so after each eight
 // products a sum passes on all that it can, and keeps what rounding leaves.
-template <int ROWS, int KEYS, int WIDTH, int COUNT>
-INLINE void multiply_f32_lines(f32 (&scores)[COUNT], const u8* rows, const u8* keys) {
+template <int ROWS, int KEYS, int WIDTH, int COUNT, class Lines>
+INLINE void multiply_f32_lines(f32 (&scores)[COUNT], const u8* rows, Lines keys) {
   f32 rests[COUNT] = {};
   LANES (COUNT) scores[lane] = 0;
   const int quad = thread_index() % 32 / 4, pair = thread_index() % 4 * 2;
@@ -16,7 +16,7 @@ INLINE void multiply_f32_lines(f32 (&scores)[COUNT], const u8* rows, const u8* k
     };
     const Vec<f32, 4> own[] = {piece_of(rows, ROWS, quad), piece_of(rows, ROWS, quad + 8)};
     STEPS (COUNT / 2) {
-      const Vec<f32, 4> key = piece_of(keys, KEYS, step / 2 * 8 + pair + step % 2);
+      const Vec<f32, 4> key = piece_of(line_at(keys, step / 2 * 8), KEYS, pair + step % 2);
       LANES (8) {
         f32& rest = rests[step / 2 * 4 + lane / 4 * 2 + step % 2];
         rest = fmaf(own[lane / 4].cell[lane % 4], key.cell[lane % 4], rest);
@@ -94,15 +94,15 @@ INLINE void add_product(f32* sums, f32* rests, const Halved<4>& a, const Halved<
 INLINE f32 with_rest(f32 sum, f32 rest) { return fabsf(rest) < 0x1p127F ? sum + rest : sum; }
 
 //: multiply_halved_lines
-template <int ROWS, int KEYS, int WIDTH, int COUNT>
-INLINE void multiply_halved_lines(f32 (&scores)[COUNT], const u8* rows, const u8* keys) {
+template <int ROWS, int KEYS, int WIDTH, int COUNT, class Lines>
+INLINE void multiply_halved_lines(f32 (&scores)[COUNT], const u8* rows, Lines keys) {
   f32 rests[COUNT] = {};
   LANES (COUNT) scores[lane] = 0;
   UNROLL(1)
   for (int step = 0; step < WIDTH / 8; ++step) {
     const Halved<4> a(load_fragment<false>(rows + step / 4 * ROWS * 128, 0, step % 4).word);
     LANES (COUNT / 8) {
-      const Words<4> both = load_fragment<false>(keys + step / 4 * KEYS * 128, 16 * lane, step % 4);
+      const Words<4> both = load_fragment<false>(line_at(keys, 16 * lane) + step / 4 * KEYS * 128, 0, step % 4);
       const u32 first[] = {both.word[0], both.word[2]}, second[] = {both.word[1], both.word[3]};
       add_product(scores + 8 * lane, rests + 8 * lane, a, first);
       add_product(scores + 8 * lane + 4, rests + 8 * lane + 4, a, second);

@@ -93,7 +93,7 @@ void load_lines(const AttentionTiles& tiles, const Lines& lines, std::string_vie
   const int in_piece = kAlignment / size_of(kernel.dtype());
   const int pieces = width / in_piece;
 
-  out.open("each_piece<{}, {}, {}>({}, [&](u8* to, idx line, idx piece)", lines.count, pieces, tiles.schedule.threads(), to);
+  out.open("each_piece<{}, {}, {}, {}>({}, [&](u8* to, idx line, idx piece)", lines.count, pieces, tiles.schedule.threads(), lines.in_panel, to);
   Index line = lines.first + out.variable("line", lines.count);
   if (lines.clamps) line = out.define("within", lines.length, out.text(max(min(line, lines.length - 1), 0)));
   const bool is_whole = lines.clamps || lines.length.known_multiple() % lines.count == 0;

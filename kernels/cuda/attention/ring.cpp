@@ -182,8 +182,7 @@ void multiply_lines(const AttentionTiles& tiles, bool with_pulls) {
                         tiles.bytes(schedule.streamed, kernel.width)});
   }
   for (const LineProduct& product : products) out.line("f32 {}[{}];", product.name, tiles.lines_in_warp() / 2);
-  const bool early = getenv("SIDES_FIRST");
-  if (early) multiply_sides(tiles);
+  multiply_sides(tiles);
   if (schedule.by_warp_groups) {
     out.line("group_fence();");
     for (const LineProduct& product : products) start_multiplying(tiles, product);
@@ -191,7 +190,6 @@ void multiply_lines(const AttentionTiles& tiles, bool with_pulls) {
   }
   out.line("const int last_stage = stage == 0 ? {} : stage - 1;", schedule.stages - 1);
   fetch(tiles, "last_stage", "stages.leaves_last(last_stage)");
-  if (!early) multiply_sides(tiles);
   for (const LineProduct& product : products)
     schedule.by_warp_groups ? out.line("group_wait({});", product.name) : multiply_in_warp(tiles, product);
 }

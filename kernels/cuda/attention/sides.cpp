@@ -6,7 +6,7 @@ namespace {
 
 using Side = node::Attention::Side;
 
-constexpr int kWarpBytes = TiledAttention::kRowsInWarp * TiledAttention::kLineBytes;
+constexpr int kRun = TiledAttention::kRowsInWarp;
 
 // One side's two tiles.
 struct SideTiles {
@@ -23,40 +23,74 @@ struct SideTiles {
                        tiles.schedule.side_at(tiles.kernel, number) + which * tiles.bytes(counts[0], side.width));
   }
 
-  void load(int which, const Index& first_line) const {
-    Lines lines{Lines::kFirstSide + 2 * number + which, counts[which], first_line, tiles.length()};
-    if (is_held(which)) {
-      lines.first = tiles.first_row;
-      lines.length = tiles.rows();
-    } else if (which == 1 && side.kind != Side::Direct) {
-      lines.first = first_is_held() ? first_line - tiles.first_row + tiles.rows() - tiles.schedule.rows
-                                    : tiles.first_row - first_line + tiles.length() - tiles.schedule.streamed;
-      lines.length = tiles.rows() + tiles.length() - 1;
-      lines.clamps = true;
-    }
-    load_lines(tiles, lines, memory(which));
+  void load(int which, const Index& tile) const {
+    if (which == 1 && side.kind != Side::Direct) return load_diagonals(tile);
+    const int operand = Lines::kFirstSide + 2 * number + which;
+    load_lines(tiles,
+               is_held(which) ? Lines{operand, counts[which], tiles.first_row, tiles.rows()}
+                              : Lines{operand, counts[which], tile * tiles.schedule.streamed, tiles.length()},
+               memory(which));
   }
 
-  void multiply() const {
+  // From one tile to the next, the diagonals move on by a part as long as the tile. Only that one is then loaded.
+  int parts() const { return counts[1] / tiles.schedule.streamed; }
+  Index first_slot(const Index& tile) const { return (first_is_held() ? tile : tile * (parts() - 1)) % parts(); }
+
+  void load_diagonals(const Index& tile) const {
     Writer& out = tiles.out;
-    out.line("f32 side{}[{}];", number, tiles.lines_in_warp() / 2);
-    const auto of_warp = [&](int which) { return fmt::format("{} + row_warp * {}", memory(which), kWarpBytes); };
+    const int lines = tiles.schedule.streamed;
+    const Index first = first_is_held() ? tile * lines - tiles.first_row + tiles.rows() - tiles.schedule.rows
+                                        : tiles.first_row - tile * lines + tiles.length() - lines;
+    out.line("UNROLL(1)");
+    if (first_is_held()) {
+      out.open("for (idx part = follows ? {} : 0; part < {}; ++part)", parts() - 1, parts());
+    } else {
+      out.open("for (idx part = 0; part < (follows ? 1 : {}); ++part)", parts());
+    }
+    const Index part = out.variable("part", parts());
+    load_lines(tiles,
+               {.operand = Lines::kFirstSide + 2 * number + 1, .count = lines, .first = first + part * lines,
+                .length = tiles.rows() + tiles.length() - 1, .clamps = true, .in_panel = counts[1]},
+               memory(1) + " + " + out.text((first_slot(tile) + part) % parts() * lines * TiledAttention::kLineBytes));
+    out.close();
+  }
+
+  void multiply(const Index& tile) const {
+    Writer& out = tiles.out;
+    const int lines = tiles.schedule.streamed;
+    out.line("f32 side{}[{}];", number, lines / 2);
     // The tile whose lines are the rows of the warp's product.
     const int left = first_is_held() ? 0 : 1;
     const std::string product = product_in_warp(tiles, counts[left], counts[1 - left], side.width);
-    if (side.kind == Side::Direct) return out.line("{}(side{}, {}, {});", product, number, of_warp(left), memory(1 - left));
-    const std::string call = fmt::format("[](f32 (&band)[{}], const u8* a, const u8* b) {{ {}(band, a, b); }}", first_is_held() ? tiles.lines_in_warp() / 2 + 8 : 8, product);
-    if (!first_is_held()) return out.line("side_of_streamed(side{}, {}, {}, {});", number, memory(0), of_warp(1), call);
-    out.line("side_of_held(side{}, {}, {} + ({} - row_warp) * {}, {});", number, of_warp(0), memory(1),
-             tiles.schedule.rows / TiledAttention::kRowsInWarp - 1, kWarpBytes, call);
+    const std::string rows = fmt::format("{} + row_warp * {}", memory(left), kRun * TiledAttention::kLineBytes);
+    if (side.kind == Side::Direct) return out.line("{}(side{}, {}, {});", product, number, rows, memory(1 - left));
+
+    out.open("");
+    const Index run = first_is_held() ? tiles.schedule.rows / kRun - 1 - tiles.row_warp : tiles.row_warp;
+    out.line("const CircularLines<{}> diagonals = {{{}, u32({})}};", counts[1], memory(1),
+             out.text(first_slot(tile) * lines + run * kRun));
+    if (first_is_held()) {
+      out.line("f32 band[{}];", (lines + kRun) / 2);
+      out.line("{}(band, {}, diagonals);", product, rows);
+    } else {
+      out.line("f32 band[{}][2][8];", lines / kRun);
+      if (const DType dtype = tiles.kernel.dtype(); is_half(dtype)) {
+        out.line("multiply_band<{}, {}>(band, diagonals, {});", dtype == DType::BF16, side.width, memory(0));
+      } else {
+        out.line("STEPS({0}) LANES(2) {1}(band[step][lane], line_at(diagonals, ({0} - 1 - step + lane) * {2}), line_at({3}, step * {2}));",
+                 lines / kRun, product, kRun, memory(0));
+      }
+    }
+    out.line("side_of_{}(side{}, band);", first_is_held() ? "held" : "streamed", number);
+    out.close();
   }
 };
 
-void load_sides(const AttentionTiles& tiles, bool held, const Index& first_line) {
+void load_sides(const AttentionTiles& tiles, bool held, const Index& tile) {
   for (int number = 0; number < std::ssize(tiles.kernel.sides); ++number) {
     const SideTiles side{tiles, number};
     for (const int which : {0, 1}) {
-      if (side.is_held(which) == held) side.load(which, first_line);
+      if (side.is_held(which) == held) side.load(which, tile);
     }
   }
 }
@@ -67,18 +101,19 @@ void start_sides(const AttentionTiles& tiles) {
   Writer& out = tiles.out;
   if (tiles.kernel.sides.empty()) return;
   load_sides(tiles, true, 0);
-  out.open("const auto load_sides = [&](idx tile)");
-  load_sides(tiles, false, tiles.first_line_of(out.variable("tile", tiles.tiles())));
+  out.open("const auto load_sides = [&](idx tile, bool follows)");
+  load_sides(tiles, false, out.variable("tile", tiles.tiles()));
   out.close(";");
-  out.line("if (queue.entries[0] >= 0) load_sides({});", tiles.tile_of("queue.entries[0]"));
+  out.line("if (queue.entries[0] >= 0) load_sides({}, false);", tiles.tile_of("queue.entries[0]"));
 }
 
 void multiply_sides(const AttentionTiles& tiles) {
   Writer& out = tiles.out;
   if (tiles.kernel.sides.empty()) return;
-  for (int number = 0; number < std::ssize(tiles.kernel.sides); ++number) SideTiles{tiles, number}.multiply();
+  for (int number = 0; number < std::ssize(tiles.kernel.sides); ++number)
+    SideTiles{tiles, number}.multiply(out.variable("tile", tiles.tiles()));
   out.line("sync_block();");
-  out.line("if (next >= 0) load_sides({});", tiles.tile_of("next"));
+  out.line("if (next >= 0) load_sides({0}, {0} == tile + 1);", tiles.tile_of("next"));
   out.line("commit_copies();");
 }
 

@@ -1,12 +1,10 @@
 // Side products that follow the distance. A warp multiplies its own lines by those of all the diagonals that it
-// crosses, and shuffles each result to the thread that has its score. `multiply` is as multiply_lines().
+// crosses, and shuffles each result to the thread that has its score.
 
 //: side_of_held
 // Row r and line c of the tile meet diagonal c - r + 15.
-template <int COUNT, class Multiply>
-INLINE void side_of_held(f32 (&side)[COUNT], const u8* rows, const u8* diagonals, const Multiply& multiply) {
-  f32 band[COUNT + 8];
-  multiply(band, rows, diagonals);
+template <int COUNT>
+INLINE void side_of_held(f32 (&side)[COUNT], const f32 (&band)[COUNT + 8]) {
   const int pair = thread_index() % 4, shift = 7 - thread_index() % 32 / 4;
   UNROLL(2)
   for (int odd = 0; odd < 2; ++odd) {
@@ -25,18 +23,41 @@ INLINE void side_of_held(f32 (&side)[COUNT], const u8* rows, const u8* diagonals
 }
 
 //: side_of_streamed
-// Row r and line c meet diagonal r - c + 2 * COUNT - 1. So each 16 lines meet two runs of 16 diagonals.
-template <int COUNT, class Multiply>
-INLINE void side_of_streamed(f32 (&side)[COUNT], const u8* lines, const u8* diagonals, const Multiply& multiply) {
+// Row r and line c meet diagonal r - c + 16 * RUNS - 1. So each run of 16 lines meets two runs of diagonals, and the band
+// has those as its rows.
+template <int RUNS>
+INLINE void side_of_streamed(f32 (&side)[8 * RUNS], const f32 (&band)[RUNS][2][8]) {
   const int quad = thread_index() % 32 / 4, pair = thread_index() % 4;
-  STEPS (COUNT / 8) {
-    f32 band[2][8];
-    LANES (2) multiply(band[lane], diagonals + (COUNT / 8 - 1 - step + lane) * 16 * 128, lines + step * 16 * 128);
+  STEPS (RUNS) {
     LANES (8) {
-      const int run = lane / 4, odd = lane % 2, shift = 7 - 2 * pair - odd, group = lane / 2 % 2 - run + 1;
-      const auto in_group = [&](int number) { return band[number / 2][4 * run + number % 2 * 2 + odd]; };
+      const int eighth = lane / 4, odd = lane % 2, shift = 7 - 2 * pair - odd, group = lane / 2 % 2 - eighth + 1;
+      const auto in_group = [&](int number) { return band[step][number / 2][4 * eighth + number % 2 * 2 + odd]; };
       const f32 given = quad < shift ? in_group(group + 1) : in_group(group);
       side[8 * step + lane] = f32_from(shuffle(f32_bits(given), (quad + shift) % 8 * 4 + pair));
+    }
+  }
+}
+
+//: multiply_band
+// That band in 16 bits. Reading shared memory is most of its cost, so each fragment is read once.
+template <bool BRAIN, int WIDTH, int RUNS, int DIAGONALS>
+INLINE void multiply_band(f32 (&band)[RUNS][2][8], CircularLines<DIAGONALS> diagonals, const u8* lines) {
+  LANES (16 * RUNS) band[lane / 16][lane / 8 % 2][lane % 8] = 0;
+  STEPS ((WIDTH + 15) / 16) {
+    const auto run_of_diagonals = [&](int run) {
+      return load_fragment<false>(line_at(diagonals, 16 * run) + step / 4 * DIAGONALS * 128, 0, step % 4);
+    };
+    Words<4> later = run_of_diagonals(RUNS);
+    UNROLL(4)
+    for (int run = 0; run < RUNS; ++run) {
+      const Words<4> runs[] = {run_of_diagonals(RUNS - 1 - run), later};
+      const Words<4> both = load_fragment<false>(lines + step / 4 * RUNS * 16 * 128, 16 * run, step % 4);
+      LANES (4) {
+        const u32 eight[] = {both.word[lane % 2], both.word[2 + lane % 2]};
+        f32* const sums = band[run][lane / 2] + lane % 2 * 4;
+        mma<BRAIN>(sums, sums + 2, runs[lane / 2].word, eight);
+      }
+      later = runs[0];
     }
   }
 }

@@ -62,7 +62,7 @@ struct KeptTiles {
 
 //: each_piece
 // Shares out the PIECES of 16 bytes in each of LINES lines. Tensor cores read two at a time, so there may be one more.
-template <int LINES, int PIECES, int THREADS, class Fill>
+template <int LINES, int PIECES, int THREADS, int IN_PANEL, class Fill>
 INLINE void each_piece(u8* tile, const Fill& fill) {
   constexpr int kPieces = (PIECES + 1) / 2 * 2, kAtOnce = THREADS / 8;
   const int line = thread_index() / 8, piece = thread_index() % 8;
@@ -71,7 +71,7 @@ INLINE void each_piece(u8* tile, const Fill& fill) {
     LANES ((kPieces + 7) / 8) {
       if (kPieces % 8 != 0 && 8 * lane + piece >= kPieces) continue;
       if (LINES % kAtOnce != 0 && step * kAtOnce + line >= LINES) continue;
-      fill(own + (lane * LINES + step * kAtOnce) * 128, step * kAtOnce + line, 8 * lane + piece);
+      fill(own + (lane * IN_PANEL + step * kAtOnce) * 128, step * kAtOnce + line, 8 * lane + piece);
     }
   }
 }
@@ -95,15 +95,30 @@ INLINE Vec<T, N> zero_from(const Vec<T, N>& v, int count) {
   return kept;
 }
 
+//: line_at CircularLines
+// The lines of a tile from `first` on, which go on at its start.
+template <int LINES>
+struct CircularLines {
+  const u8* tile;
+  u32 first;
+};
+
+// The line is a multiple of eight.
+INLINE const u8* line_at(const u8* lines, int line) { return lines + line * 128; }
+template <int LINES>
+INLINE const u8* line_at(const CircularLines<LINES>& lines, int line) {
+  return lines.tile + (lines.first + line) % LINES * 128;
+}
+
 //: multiply_lines
-// With mma.sync. The pointers are to the warp's first row and first key.
-template <bool BRAIN, int ROWS, int KEYS, int WIDTH, int COUNT>
-INLINE void multiply_lines(f32 (&scores)[COUNT], const u8* rows, const u8* keys) {
+// With mma.sync. The operands start at the warp's first row and first key.
+template <bool BRAIN, int ROWS, int KEYS, int WIDTH, int COUNT, class Lines>
+INLINE void multiply_lines(f32 (&scores)[COUNT], const u8* rows, Lines keys) {
   LANES (COUNT) scores[lane] = 0;
   STEPS ((WIDTH + 15) / 16) {
     const Words<4> a = load_fragment<false>(rows + step / 4 * ROWS * 128, 0, step % 4);
     LANES (COUNT / 8) {
-      const Words<4> both = load_fragment<false>(keys + step / 4 * KEYS * 128, 16 * lane, step % 4);
+      const Words<4> both = load_fragment<false>(line_at(keys, 16 * lane) + step / 4 * KEYS * 128, 0, step % 4);
       const u32 first[] = {both.word[0], both.word[2]}, second[] = {both.word[1], both.word[3]};
       mma<BRAIN>(scores + 8 * lane, scores + 8 * lane + 2, a.word, first);
       mma<BRAIN>(scores + 8 * lane + 4, scores + 8 * lane + 6, a.word, second);

@@ -94,6 +94,7 @@ struct Lines {
   Index length;  // Lines from there on become zeros, or if `clamps`, those beyond either end repeat it.
   bool is_held = false;
   bool clamps = false;
+  int in_panel = count;  // They may be a part of their tile.
 };
 void load_lines(const AttentionTiles& tiles, const Lines& lines, std::string_view to);
 void load_rows(const AttentionTiles& tiles);

@@ -19,6 +19,7 @@ from cupola._compile.dynamo_graph import (
     example,
     has_shape,
     is_torchs,
+    is_torchs_or_transpose,
     may_write,
     name_of,
     nodes_between,
@@ -115,7 +116,7 @@ class Finder:
     _known: dict[Node, Making | None] = field(default_factory=dict)
 
     def find(self, node: Any, depth: int = MOST_STEPS) -> Making | None:
-        if not self._is_large(node) or not is_torchs(node) or not node.args or depth == 0:
+        if not self._is_large(node) or not is_torchs_or_transpose(node) or not node.args or depth == 0:
             return None
         if example(node).dtype not in (self.dtype, torch.float32) or free_unbacked_symbols(example(node)):
             return None
@@ -198,7 +199,7 @@ def _rearrangement_at(node: Node) -> str | None:
     is_view = memory_of(values) == memory_of(source)
     if kind_of(node) == "view" or name in ("view_as", "unsqueeze", "squeeze") or (name == "getitem" and is_view):
         return "reshape" if keeps_matrices and is_whole else None
-    swaps = name in ("transpose", "permute", "mT") or (node.target is getattr and node.args[1] == "mT")
+    swaps = name in ("transpose", "permute") or not is_torchs(node)
     if not swaps or not has_shape(values.shape, source.mT.shape):
         return None
     return "transpose" if has_shape(values.stride(), source.mT.stride()) else None

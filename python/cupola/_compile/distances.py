@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from cupola._compile.dynamo_graph import example, has_shape, is_torchs, name_of
+from cupola._compile.dynamo_graph import example, has_shape, is_torchs_or_transpose, name_of
 from cupola._compile.written_forms import kind_of
 from cupola._torch_compat import memory_of, was_updated
 
@@ -60,7 +60,7 @@ class Growths:
         move = tuple(0 if _repeats(values, axis) else step for axis, step in enumerate(move))
         if not any(move):
             return 0
-        if not is_torchs(node) or was_updated(values):
+        if not is_torchs_or_transpose(node) or was_updated(values):
             return None
         if name_of(node) in CONSTANTS:
             return 0

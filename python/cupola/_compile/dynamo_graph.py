@@ -205,6 +205,10 @@ def is_torchs(node: Node) -> bool:
     return node.op == "call_method" or getattr(node.target, "__module__", None) in {*MODULES, "math"}
 
 
+def is_torchs_or_transpose(node: Node) -> bool:
+    return is_torchs(node) or node.target in TRANSPOSES or (node.target is getattr and node.args[1] in ("T", "mT"))
+
+
 def may_write(node: Node) -> bool:
     """Whether it may change a tensor, or a mode such as autocast."""
     if not node.op.startswith("call") or node.target in ONLY_READ:

@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers as hf
 
 import cupola
 from backend.passes.test_strip_attention import GPU, largest_write
