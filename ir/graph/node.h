@@ -253,6 +253,8 @@ struct Attention {
   bool blank_rows_are_nan = false;  // Else a row whose scores are all minus infinity gives zeros.
   bool is_batch_invariant = false;
   std::vector<Side> sides;
+  // A weighted pass multiplies in the same way as the passes whose scores it finds again. Those have so many queries.
+  std::optional<Index> queries_of_scores;
 };
 
 // Effects.

@@ -17,7 +17,6 @@ constexpr int64_t kMostBytesUnsplit = 128 << 10;
 
 constexpr int kNarrow = 64;
 constexpr int kFewestLines = 16;
-int kBesideSide = 16;  // Registers.
 
 int bytes_in_copy(const AttentionKernel& kernel, ScalarId id, const Situation& situation) {
   constexpr int kSmallestCopy = 4;
@@ -95,7 +94,7 @@ TiledAttention tiles_for(const AttentionKernel& kernel, const Target& target, Si
   if (kernel.settings.is_batch_invariant) return for_many_rows(kernel, rows, target);
   if (rows <= kMostFewRows && !kernel.backward && kernel.sides.empty()) return for_few_rows(kernel, rows);
   // For few queries the library adds in trees, which only fused multiply-adds come near.
-  if (!is_half(kernel.dtype()) && kernel.queries.evaluate(sizes) > kMostFewRows) return for_halved_floats(kernel);
+  if (!is_half(kernel.dtype()) && kernel.settings.queries_of_scores.value_or(kernel.queries).evaluate(sizes) > kMostFewRows) return for_halved_floats(kernel);
   return for_many_rows(kernel, rows, target);
 }
 
@@ -115,12 +114,21 @@ void fit_shared_memory(TiledAttention& schedule, const AttentionKernel& kernel, 
 int resident_blocks(const TiledAttention& schedule, const AttentionKernel& kernel, const Target& target) {
   const int beside_tiles = !is_half(kernel.dtype()) ? 96 : kernel.has_dropout() ? 64 : kernel.backward ? 40 : 32;
   const int scores = schedule.streamed / schedule.key_warps / (kernel.needs_score_gradients() ? 1 : 2);
-  const int of_sides = static_cast<int>(kernel.sides.size()) * (schedule.streamed / 2 + kBesideSide);
+  const int of_sides = static_cast<int>(kernel.sides.size()) * schedule.streamed / 2;
   const int registers = sums_of(kernel) + scores + of_sides + beside_tiles;
   constexpr int kReserved = TiledAttention::kReservedBytes;
   const int by_memory = (target.shared_bytes() + kReserved) / (schedule.shared_bytes(kernel) + kReserved);
   return std::clamp(std::min(by_memory, kRegistersInMultiprocessor / schedule.threads() / registers), 1,
                     schedule.by_warp_groups || schedule.halves_floats ? 4 : 2);
+}
+
+// If the sides' lines leave room for one block, four warps are too few to hide their latencies.
+void share_sides_lines(TiledAttention& schedule, const AttentionKernel& kernel, const Target& target) {
+  TiledAttention taller = schedule;
+  taller.rows = 2 * kRowsInWarpGroup;
+  if (!kernel.sides.empty() && resident_blocks(schedule, kernel, target) == 1 &&
+      taller.shared_bytes(kernel) <= target.shared_bytes())
+    schedule = taller;
 }
 
 // About a block for each multiprocessor. More would only lengthen the merge.
@@ -171,9 +179,8 @@ int TiledAttention::kept_tile_bytes(const AttentionKernel& kernel) const {
 std::vector<AttentionSchedule> schedules_for(const AttentionKernel& kernel, const Target& target,
                                              const Situation& situation) {
   TiledAttention schedule = tiles_for(kernel, target, situation.sizes);
-  if (getenv("ROWS") && !kernel.sides.empty()) schedule.rows = atoi(getenv("ROWS"));
   fit_shared_memory(schedule, kernel, target);
-  if (getenv("BESIDE")) kBesideSide = atoi(getenv("BESIDE"));
+  share_sides_lines(schedule, kernel, target);
   schedule.resident_blocks = resident_blocks(schedule, kernel, target);
   schedule.splits = splits_for(schedule, kernel, target, situation.sizes);
   keep_batch_biases(schedule, kernel, target, situation.sizes);

@@ -69,7 +69,7 @@ Value add_pass(const Site& s, Pass pass, const Slots& slots, std::vector<Value> 
           .piece = s.runs_gpu_kernels() ? kPiece : 1,
           .scale = slots.scale,
           .blank_rows_are_nan = slots.blank_rows_are_nan,
-          .is_batch_invariant = s.options().batch_invariant};
+          .is_batch_invariant = s.options().batch_invariant, .queries_of_scores = slots.queries_of_scores};
   for (const SideLines& side : slots.sides) {
     settings.sides.push_back(side.kind);
     operands.insert(operands.end(), {side.first, side.second});

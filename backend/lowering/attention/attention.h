@@ -22,7 +22,7 @@ std::vector<Value> lower_side_gradient(const Site& s);
 std::vector<Value> lower_flex_attention(const Site& s);
 std::vector<Value> lower_flex_attention_backward(const Site& s);
 
-// These five are as in node::Attention and its results. The kernels store only what is used.
+// These are as in node::Attention and its results. The kernels store only what is used.
 struct SideLines {
   node::Attention::Side kind;
   Value first;
@@ -37,6 +37,7 @@ struct Slots {
   Value dropout;  // None if it is missing.
   bool blank_rows_are_nan = false;
   std::vector<SideLines> sides;
+  std::optional<Index> queries_of_scores;
 };
 
 struct Attended {

@@ -61,24 +61,24 @@ Value unless_filled(Value x, const DotProduct& call, bool is_masked) {
   return call.filled && (is_masked || call.parts.bias || !call.parts.plain) ? zero_unless(~call.filled, x) : x;
 }
 
-// Either may be missing.
-Value with_sides(Value added, const DotProduct& call, bool is_masked) {
-  Value sum;
+bool may_drop(const SideTerm& side, const DotProduct& call, bool is_masked) {
+  return side.dropped && (is_masked || !call.parts.plain);
+}
+
+Value with_sides(Value score, const DotProduct& call, bool is_masked, double scale = 1) {
   for (const SideTerm& side : call.sides) {
-    const Value term = times_factor(side.products, side, call, is_masked);
-    sum = sum ? sum + term : term;
+    const Value sum = fma(side.products, scale == 1 ? side.factor : side.factor * scale, score);
+    score = may_drop(side, call, is_masked) ? where(side.dropped, score, sum) : sum;
   }
-  return sum && added ? sum + added : sum ? sum : added;
+  return score;
 }
 
 // Takes a step at a time, as eager does: a large mask then swallows a score in the same way.
 Slots stepwise(const DotProduct& call) {
   const Value unmasked = call.cap != 0 ? tanh_of(call) * call.cap : scaled_products(call);
   const auto with = [&](Value added, bool is_masked) {
-    const Value own = unless_filled(unmasked, call, is_masked);
-    const Value others = with_sides(added, call, is_masked);
-    const Value sum = others ? own + others : own;
-    return added ? widen(sum.to(call.rounding.value_or(DType::F32))) : sum;
+    const Value sum = with_sides(unless_filled(unmasked, call, is_masked), call, is_masked);
+    return added ? widen((sum + added).to(call.rounding.value_or(DType::F32))) : sum;
   };
   const Value score = with(call.parts.bias, false);
   return {score, call.parts.plain ? where(call.parts.plain, score, with(call.term, true)) : score};
@@ -87,10 +87,14 @@ Slots stepwise(const DotProduct& call) {
 Slots in_one_step(const AttentionBuilder& attention, const DotProduct& call) {
   const bool folds = call.parts.is_moderate && !call.gains && attention.folds(call.known_scale);
   const Value products = with_gains(call.products, call);
-  const auto with = [&](Value term, bool is_masked) {
-    const Value added = with_sides(term, call, is_masked);
-    if (!added) return folds ? products : products * call.scale;
-    return folds ? fma(added, added.like(1 / *call.known_scale), products) : fma(products, call.scale, added);
+  const auto with = [&](Value added, bool is_masked) {
+    if (folds) {
+      const Value sum = with_sides(products, call, is_masked, 1 / *call.known_scale);
+      return added ? fma(added, added.like(1 / *call.known_scale), sum) : sum;
+    }
+    if (call.sides.empty()) return added ? fma(products, call.scale, added) : products * call.scale;
+    const Value sum = with_sides(products * call.scale, call, is_masked);
+    return added ? sum + added : sum;
   };
   const Value score = with(call.parts.bias, false);
   return {score, call.parts.plain ? with(call.term, true) : score, folds ? call.known_scale : std::nullopt};
@@ -125,7 +129,7 @@ Slots slots_of(const Site& s, const AttentionBuilder& attention, const DotProduc
 
 Value times_factor(Value x, const SideTerm& side, const DotProduct& call, bool is_masked) {
   x = x * side.factor;
-  return side.dropped && (is_masked || !call.parts.plain) ? zero_unless(~side.dropped, x) : x;
+  return may_drop(side, call, is_masked) ? zero_unless(~side.dropped, x) : x;
 }
 
 Value set_slopes(Pullback& pullback, const AttentionBuilder& attention, const DotProduct& call) {

@@ -196,7 +196,7 @@ Value side_gradient(const Site& s, const AttentionBuilder& attention, const Swap
   Slots slots{.score = grid.laid_out(gradient_of_product(s, attention, swapped, number, false)),
               .masked = grid.laid_out(gradient_of_product(s, attention, swapped, number, true)),
               .table = grid.laid_out(s, swapped.slots.table),
-              .sides = swapped.slots.sides};
+              .sides = swapped.slots.sides, .queries_of_scores = attention.sizes()[2]};
   if (wanted.kind != Side::Direct) slots.masked = zero_unless(grid.has_score(s), slots.masked);
   slots.sides[number] = swapped.own;
   slots.sides.push_back(swapped.pulls);

@@ -102,7 +102,7 @@ INLINE void multiply_halved_lines(f32 (&scores)[COUNT], const u8* rows, Lines ke
   for (int step = 0; step < WIDTH / 8; ++step) {
     const Halved<4> a(load_fragment<false>(rows + step / 4 * ROWS * 128, 0, step % 4).word);
     LANES (COUNT / 8) {
-      const Words<4> both = load_fragment<false>(line_at(keys, 16 * lane) + step / 4 * KEYS * 128, 0, step % 4);
+      const Words<4> both = fragment_of<false, KEYS>(keys, 16 * lane, step);
       const u32 first[] = {both.word[0], both.word[2]}, second[] = {both.word[1], both.word[3]};
       add_product(scores + 8 * lane, rests + 8 * lane, a, first);
       add_product(scores + 8 * lane + 4, rests + 8 * lane + 4, a, second);

@@ -44,18 +44,14 @@ template <bool BRAIN, int WIDTH, int RUNS, int DIAGONALS>
 INLINE void multiply_band(f32 (&band)[RUNS][2][8], CircularLines<DIAGONALS> diagonals, const u8* lines) {
   LANES (16 * RUNS) band[lane / 16][lane / 8 % 2][lane % 8] = 0;
   STEPS ((WIDTH + 15) / 16) {
-    const auto run_of_diagonals = [&](int run) {
-      return load_fragment<false>(line_at(diagonals, 16 * run) + step / 4 * DIAGONALS * 128, 0, step % 4);
-    };
-    Words<4> later = run_of_diagonals(RUNS);
+    Words<4> later = fragment_of<false>(diagonals, 16 * RUNS, step);
     UNROLL(4)
     for (int run = 0; run < RUNS; ++run) {
-      const Words<4> runs[] = {run_of_diagonals(RUNS - 1 - run), later};
-      const Words<4> both = load_fragment<false>(lines + step / 4 * RUNS * 16 * 128, 16 * run, step % 4);
+      const Words<4> runs[] = {fragment_of<false>(diagonals, 16 * (RUNS - 1 - run), step), later};
+      const Words<4> both = fragment_of<true, 16 * RUNS>(lines, 16 * run, step);
       LANES (4) {
-        const u32 eight[] = {both.word[lane % 2], both.word[2 + lane % 2]};
         f32* const sums = band[run][lane / 2] + lane % 2 * 4;
-        mma<BRAIN>(sums, sums + 2, runs[lane / 2].word, eight);
+        mma<BRAIN>(sums, sums + 2, runs[lane / 2].word, both.word + lane % 2 * 2);
       }
       later = runs[0];
     }

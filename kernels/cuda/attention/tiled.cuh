@@ -110,18 +110,35 @@ INLINE const u8* line_at(const CircularLines<LINES>& lines, int line) {
   return lines.tile + (lines.first + line) % LINES * 128;
 }
 
+//: own_piece fragment_of
+// 16 lines of a tile that has LINES in each panel, as an mma's first operand or as two SECOND ones. An operand's words
+// must be neighbours, or each costs a move.
+template <bool SECOND>
+INLINE u32 own_piece() {
+  const int matrix = thread_index() % 32 / 8, down = SECOND ? matrix / 2 : matrix % 2;
+  return piece_in_tile<false>(8 * down + thread_index() % 8, 16 * (SECOND ? matrix % 2 : matrix / 2));
+}
+template <bool SECOND, int LINES>
+INLINE Words<4> fragment_of(const u8* lines, int line, int step) {
+  return load_matrices<false>(line_at(lines, step / 4 * LINES + line) + (own_piece<SECOND>() ^ step % 4 * 32));
+}
+template <bool SECOND, int LINES>
+INLINE Words<4> fragment_of(const CircularLines<LINES>& lines, int line, int step) {
+  const u32 offset = (lines.first + line) % LINES * 128 + own_piece<SECOND>();
+  return load_matrices<false>(line_at(lines.tile, step / 4 * LINES) + (offset ^ step % 4 * 32));
+}
+
 //: multiply_lines
 // With mma.sync. The operands start at the warp's first row and first key.
 template <bool BRAIN, int ROWS, int KEYS, int WIDTH, int COUNT, class Lines>
 INLINE void multiply_lines(f32 (&scores)[COUNT], const u8* rows, Lines keys) {
   LANES (COUNT) scores[lane] = 0;
   STEPS ((WIDTH + 15) / 16) {
-    const Words<4> a = load_fragment<false>(rows + step / 4 * ROWS * 128, 0, step % 4);
+    const Words<4> a = fragment_of<false, ROWS>(rows, 0, step);
     LANES (COUNT / 8) {
-      const Words<4> both = load_fragment<false>(line_at(keys, 16 * lane) + step / 4 * KEYS * 128, 0, step % 4);
-      const u32 first[] = {both.word[0], both.word[2]}, second[] = {both.word[1], both.word[3]};
-      mma<BRAIN>(scores + 8 * lane, scores + 8 * lane + 2, a.word, first);
-      mma<BRAIN>(scores + 8 * lane + 4, scores + 8 * lane + 6, a.word, second);
+      const Words<4> both = fragment_of<true, KEYS>(keys, 16 * lane, step);
+      mma<BRAIN>(scores + 8 * lane, scores + 8 * lane + 2, a.word, both.word);
+      mma<BRAIN>(scores + 8 * lane + 4, scores + 8 * lane + 6, a.word, both.word + 2);
     }
   }
 }
@@ -131,10 +148,9 @@ template <bool BRAIN, int KEYS, int COUNT, int WORDS>
 INLINE void add_lines(f32 (&sums)[COUNT], const u32 (&weights)[WORDS], const u8* values) {
   STEPS (WORDS / 4) {
     LANES (COUNT / 8) {
-      const Words<4> both = load_fragment<true>(values + lane / 4 * KEYS * 128, lane % 4 * 16, step);
-      const u32 first[] = {both.word[0], both.word[2]}, second[] = {both.word[1], both.word[3]};
-      mma<BRAIN>(sums + 8 * lane, sums + 8 * lane + 2, weights + 4 * step, first);
-      mma<BRAIN>(sums + 8 * lane + 4, sums + 8 * lane + 6, weights + 4 * step, second);
+      const Words<4> both = load_matrices<true>(line_at(values, lane / 4 * KEYS + 16 * step) + (own_piece<false>() ^ lane % 4 * 32));
+      mma<BRAIN>(sums + 8 * lane, sums + 8 * lane + 2, weights + 4 * step, both.word);
+      mma<BRAIN>(sums + 8 * lane + 4, sums + 8 * lane + 6, weights + 4 * step, both.word + 2);
     }
   }
 }

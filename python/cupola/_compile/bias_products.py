@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from cupola._compile.contractions import contraction_at
 from cupola._compile.distances import follows_distance
 from cupola._compile.dynamo_graph import (
     argument,
@@ -34,22 +35,6 @@ from cupola._torch_compat import FakeTensor, memory_of
 
 MOST_STEPS = 24
 ZEROS = "zeros", "new_zeros"
-
-
-@dataclass(frozen=True)
-class Lines:
-    """A product's operand, with a letter for each axis."""
-
-    node: Node
-    letters: str
-    look_up: Node | None = None  # Makes it from a table, by an index that follows the distance.
-
-
-@dataclass(frozen=True)
-class Contraction:
-    operands: tuple[Lines, Lines]  # If one is looked up, it is the second. Otherwise the first has the result's rows.
-    letters: str  # Of the result.
-    summed: str
 
 
 @dataclass(frozen=True)
@@ -94,6 +79,7 @@ def making_of(bias: Any, result: Tensor, keys: Any, reader: Node) -> Making | No
         return None
     nodes = making.nodes()
     is_tree = len(nodes) == len({*nodes})
+    nodes += (node for each in making.walk() if each.kind == "product" for node in each.detail.look_up)
     return making if is_tree and not finder.leaves_product(making) and _is_undisturbed(nodes, reader) else None
 
 
@@ -149,8 +135,8 @@ class Finder:
             is_fit = part.is_plain_product() or kind not in ("pad", "shift", "gather")
             return Making(kind, node, detail, [part], [*others]) if is_fit else None
 
-        if example(node).dtype == self.dtype and (product := _product_at(node)):
-            yield product
+        if example(node).dtype == self.dtype and (product := contraction_at(node)):
+            yield Making("product", node, product, others=[product.node])
         if padding := _padding_at(node):
             yield made("pad", *padding)
         if step_of(node) == "gather" and _gathers_by_distance(node):
@@ -226,55 +212,3 @@ def _gathers_by_distance(node: Node) -> bool:
     if argument(node, 1, "dim") not in (-1, values.dim() - 1) or {*node.kwargs} - {"dim", "index"}:
         return False
     return has_shape(values.shape[:-1], example(node.args[0]).shape[:-1]) and follows_distance(argument(node, 2, "index"))
-
-
-def _product_at(node: Node) -> Making | None:
-    operands: Any = node.args[-2:]
-    if kind_of(node) not in ("matmul", "einsum") or node.kwargs or len(node.args) != 2 + (kind_of(node) == "einsum"):
-        return None
-    equation: Any = node.args[0] if kind_of(node) == "einsum" else "...id,...dj->...ij"
-    if not isinstance(equation, str) or "->" not in equation or any(example(x).dim() < 2 for x in operands):
-        return None
-    words = equation.replace(" ", "").replace("->", ",").split(",")
-    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
-    ranks = (example(x).dim() for x in (*operands, node))
-    *words, letters = (word.replace("...", spare[: rank + 3 - len(word)][::-1]) for word, rank in zip(words, ranks))
-    summed = {*"".join(words)} - {*letters}
-    if len(summed) != 1 or any(len({*word}) != len(word) or not summed < {*word} for word in words):
-        return None
-    (depth,), sides = summed, {*letters[-2:]}
-    first, second = sorted(map(Lines, operands, words), key=lambda x: (len(sides & {*x.letters}), letters[-2] not in x.letters))
-    if not has_shape(*([example(x.node).shape[x.letters.index(depth)]] for x in (first, second))):
-        return None
-    if len(sides & {*first.letters}) != 1:
-        return None
-    if not sides & {*first.letters} & {*second.letters}:
-        return Making("product", node, Contraction((first, second), letters, depth))
-    steps = _look_up_before(second.node, node)
-    sizes = [example(node).shape[letters.index(letter)] for letter in second.letters[:-1]]
-    if not steps or len(second.letters) != 3 or {*second.letters[:2]} != sides or not has_shape(example(second.node).shape[:2], sizes):
-        return None
-    if not has_shape(*([example(x).shape[word.index(min(sides & {*first.letters}))]] for x, word in ((first.node, first.letters), (node, letters)))):
-        return None
-    table = Lines(second.node, second.letters, steps[-1])
-    return Making("product", node, Contraction((first, table), letters, depth), others=steps)
-
-
-def _look_up_before(node: Any, reader: Node) -> list[Node]:
-    """The casts that lead to the node, and then the look-up."""
-    steps = [as_read(node, reader)]
-    while kind_of(steps[-1]) == "cast" and steps[-1].args and example(steps[-1]).device == example(reader).device:
-        steps.append(as_read(steps[-1].args[0], steps[-1]))
-    found = table_and_index(steps[-1])
-    is_plain = found and example(found[0]).device == example(reader).device and example(found[0]).is_floating_point()
-    return steps if found and is_plain and follows_distance(found[1]) else []
-
-
-def table_and_index(node: Node) -> tuple[Node, Node] | None:
-    if node.target is F.embedding:
-        options = (3, "max_norm"), (5, "scale_grad_by_freq"), (6, "sparse")
-        found = argument(node, 1, "weight"), argument(node, 0, "input")
-        return None if any(argument(node, *option) for option in options) else found
-    table, index = node.args if node.target is operator.getitem else (None, None)
-    is_look_up = getattr(example(table), "ndim", 0) == 2 and getattr(example(index), "dtype", None) == torch.int64
-    return (table, index) if is_look_up and isinstance(table, Node) and isinstance(index, Node) else None

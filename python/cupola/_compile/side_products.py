@@ -13,7 +13,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from cupola import _C
-from cupola._compile.bias_products import Contraction, Lines, Making, making_of, table_and_index
+from cupola._compile.bias_products import Making, making_of
+from cupola._compile.contractions import Contraction, Lines, table_and_index
 from cupola._compile.distances import by_distance
 from cupola._compile.dynamo_graph import (
     add_examples,
@@ -82,7 +83,7 @@ class Splitter:
     def split(self, making: Making) -> Bias:
         node, kind = making.node, making.kind
         if kind == "product":
-            return Bias([self._product(making.detail, node)])
+            return Bias([self._product(making.detail)])
         parts = list(map(self.split, making.parts))
         source = example(making.parts[0].node).shape
         if kind in ("pad", "shift", "gather"):
@@ -153,14 +154,14 @@ class Splitter:
         sides = [_with_lines(side, lambda x: x.expand(*before, -1, -1).reshape(*after, x.size(-2), x.size(-1))) for side in bias.sides]
         return dataclasses.replace(bias, sides=sides)
 
-    def _product(self, product: Contraction, node: Node) -> Side:
+    def _product(self, product: Contraction) -> Side:
         first, second = product.operands
         *leading, row, column = product.letters
         own, other = (row, column) if row in first.letters else (column, row)
 
         def lines_of(operand: Lines, letter: str) -> Any:
             order = [operand.letters.index(x) for x in (*leading, letter, product.summed) if x in operand.letters]
-            lines = self._read(operand.node, node).to(self.dtype).permute(order)
+            lines = self._read(operand.node, product.node).to(self.dtype).permute(order)
             return lines[tuple(slice(None) if x in operand.letters else None for x in leading)]
 
         if not second.look_up:

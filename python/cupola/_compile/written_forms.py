@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -41,6 +41,7 @@ CANONICAL_NAMES = {
 }
 MASKING = "add", "fill"
 MOST_STEPS = 12
+HIDING_FILL = -1e4  # Beside usual scores, it leaves no weight in F32.
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class Attention:
     nodes: list[Node]  # From the second product back to the first.
     maxima: list[Node]  # The work on a row's maximum, whose subtraction changes no weight.
     normaliser: Node | None  # Takes each row's log-sum-exp.
+    zeroes_hidden: bool  # The weights are filled with zeros where the last step hides keys, even if that is all keys.
 
     @property
     def split(self) -> Sequence[Any]:
@@ -119,12 +121,13 @@ def match(last: Node) -> Attention | None:
     mixing = _product_of(last)
     if mixing is None or mixing.right_is_transposed:
         return None
-    nodes, dropouts, cuts = [last], [], 0
+    nodes, dropouts, cuts, zeroings = [last], [], 0, []
     node = as_read(mixing.left, last)
-    while (kind_of(node) in ("cast", "dropout", "view") and node.args) or _drops_last_key(node):
+    while (kind_of(node) in ("cast", "dropout", "view") and node.args) or _drops_last_key(node) or _fills_zeros(node):
         if kind_of(node) == "dropout" and argument(node, 2, "training", node.kwargs.get("train", True)):
             dropouts.append(argument(node, 1, "p", 0.5))
         cuts += _drops_last_key(node)
+        zeroings += [node] if _fills_zeros(node) else []
         nodes.append(node)
         node = as_read(node.args[0], node)
     if kind_of(node) != "softmax" or not node.args or not _is_last_axis(argument(node, 1, "dim"), node):
@@ -145,7 +148,11 @@ def match(last: Node) -> Attention | None:
         return None
     scores, steps, path = found
     normaliser = None if maxima or sinks else _normaliser_of([*nodes[softmax:], node], nodes + path)
-    attention = Attention(scores, steps, sinks, sum(dropouts), mixing.right, nodes + path, maxima, normaliser)
+    if zeroings:
+        if sinks or normaliser or not steps or not all(_zeroes_what_is_hidden(x, steps[-1]) for x in zeroings):
+            return None
+        steps[-1] = replace(steps[-1], operand=-math.inf)
+    attention = Attention(scores, steps, sinks, sum(dropouts), mixing.right, nodes + path, maxima, normaliser, bool(zeroings))
     is_plain = _is_read_by_nothing_else(attention) and not reads_reshaped(attention.nodes)
     return attention if is_plain and _has_plain_shapes(attention, path[1:]) else None
 
@@ -184,6 +191,16 @@ def _drops_last_key(node: Any) -> bool:
     *others, last = node.args[1]
     reaches_keys = Ellipsis in others or len(others) == example(node).dim() - 1
     return reaches_keys and all(x in (..., slice(None)) for x in others) and last in (slice(-1), slice(0, -1))
+
+
+def _fills_zeros(node: Any) -> bool:
+    return kind_of(node) == "masked_fill" and len(node.args) == 3 and node.args[2] == 0
+
+
+def _zeroes_what_is_hidden(zeroing: Node, step: Step) -> bool:
+    is_hiding = step.kind == "fill" and isinstance(step.operand, int | float) and step.operand <= HIDING_FILL
+    is_same = step.fills_at and step.condition is zeroing.args[1]
+    return is_hiding and is_same and has_shape(example(zeroing).shape, example(step.node).shape)
 
 
 def _scores_and_sinks(node: Any) -> Any:
@@ -238,8 +255,10 @@ def _path_to_scores(node: Any, depth: int = MOST_STEPS) -> tuple[Product, list[S
         return (product, steps, [node]) if is_plain and _fits(steps[0], []) else None
     for scores, step in readings_of(node) if kind and depth > 0 else ():
         found = _path_to_scores(as_read(scores, node), depth - 1)
-        if found and (step is None or _fits(step, found[1])):
-            return found[0], [*found[1], step] if step else found[1], [node, *found[2]]
+        if found and (step is None or (step.kind == "add" and step.operand == 0)):
+            return found[0], found[1], [node, *found[2]]
+        if found and step and _fits(step, found[1]):
+            return found[0], [*found[1], step], [node, *found[2]]
     return None
 
 

@@ -28,6 +28,7 @@ from cupola._compile.dynamo_graph import (
     step_of,
     writes_between,
 )
+from cupola._compile.einsums import put_batches_first
 from cupola._compile.fx_edits import hint_of
 from cupola._compile.repeated_heads import unrepeated
 from cupola._compile.side_products import side_products_in, with_side_products
@@ -57,6 +58,7 @@ LEAST_GAIN = 1 / 64  # backend/fallback/attention.h explains gains.
 
 def fuse_attention(module: GraphModule, settings: _C.Options) -> None:
     for part in graphs_in(module):
+        put_batches_first(part)
         found = [node for node in part.graph.nodes if cannot_be_left(match(node), settings) or returns_unread_weights(node)]
         if not found or differentiates_itself(module):
             continue
@@ -73,7 +75,8 @@ def cannot_be_left(attention: Attention | None, settings: _C.Options) -> bool:
     """To the passes. A reentrant checkpoint needs the same dropout with and without gradients."""
     if attention is None:
         return False
-    return bool(example(attention.nodes[0]).requires_grad or attention.dropout or adds_products(attention, settings))
+    trains = example(attention.nodes[0]).requires_grad or attention.dropout
+    return bool(trains or attention.zeroes_hidden or adds_products(attention, settings))
 
 
 def adds_products(attention: Attention, settings: _C.Options) -> bool:
@@ -138,7 +141,8 @@ def replace(attention: Attention, settings: _C.Options) -> None:
         else:
             fused = by_library(result, query, key, value, scoring)
         # Unlike a matmul, they save their result for the backward pass, and the program may go on to update it.
-        fused = fused.clone(memory_format=torch.preserve_format if ours else torch.contiguous_format)
+        if example(last).requires_grad or not ours:
+            fused = fused.clone(memory_format=torch.preserve_format if ours else torch.contiguous_format)
         fused = fused.flatten(0, 1) if result.dim() > example(last).dim() else fused
     replace_by(last, fused)
     if attention.normaliser:
@@ -226,7 +230,7 @@ class ScoringBuilder:
             self.filled,
             self._learned(),
             *numbers,
-            as_written=not attention.sinks,
+            as_written=not (attention.sinks or attention.zeroes_hidden),
             gains=self.gains,
             sinks=sinks,
         )

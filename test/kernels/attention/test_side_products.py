@@ -5,11 +5,12 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers as hf
+from torch.utils.checkpoint import checkpoint
 
-import cupola
 from backend.passes.test_strip_attention import GPU, largest_write
 from kernels.attention.cases import added, assert_gradients_near, distances, placed, places, training
-from python.helpers import compiled, saved_by
+from python.helpers import check, compiled
 
 BATCH, HEADS = 2, 3
 
@@ -85,7 +86,7 @@ def deberta(q, k, v, p):
     span = k.shape[2] // 3
     ids = (distances(q, k).clamp(-span, span - 1) + span).expand(*q.shape[:3], -1)
     by_query = (q @ p[:, :, : 2 * span].mT).gather(3, ids)
-    by_key = torch.gather(k @ p[:, :, -2 * span :].mT, dim=-1, index=ids.transpose(2, 3)).transpose(-1, -2)
+    by_key = torch.gather(k @ p[:, :, -2 * span :].mT, dim=-1, index=ids.transpose(2, 3)).mT
     scores = q @ k.mT + (by_query + by_key) / torch.tensor(2.0)
     return scores.masked_fill(places(k) >= k.shape[2] - 70, torch.finfo(q.dtype).min).softmax(-1) @ v
 
@@ -98,6 +99,23 @@ def shaw(q, k, v, p):
 
 def shaw_by_key(q, k, v, p):
     return (q @ k.mT + torch.einsum("bhrd,lrd->bhlr", k, p[0, 1][-distances(q, k) + k.shape[2] - 1])).softmax(-1) @ v
+
+
+def shaw_by_both(q, k, v, p):
+    lines = F.embedding(k.shape[2] - 1 - distances(q, k), p[0, 0], padding_idx=-1).to(q.dtype)
+    bias = torch.einsum("bhld,lrd->bhlr", q, lines) + torch.einsum("bhrd,lrd->bhlr", k, lines)
+    return ((q @ k.mT + bias) / 2).softmax(-1) @ v
+
+
+def has_the_queries_as_its_batch(q, k, v, p):
+    lines = F.embedding(distances(q, k).clamp(-4, 4) + 4, p[0, 0, :9])
+    bias = (q.flatten(0, 1).transpose(0, 1) @ lines.transpose(-2, -1)).transpose(0, 1)
+    return (q @ k.mT + bias.unflatten(0, q.shape[:2])).softmax(-1) @ v
+
+
+def espnet(q, k, v, p):
+    hidden = places(k) >= torch.arange(q.shape[0], device=q.device)[:, None, None, None] * 99
+    return (q @ k.mT + relative(q, k, p)).masked_fill(hidden, -1e4).softmax(-1).masked_fill(hidden, 0.0) @ v
 
 
 def two_products(q, k, v, p):
@@ -121,6 +139,7 @@ def grouped(q, k, v, p):
 FORMS = [
     *(conformer, parakeet, joins_zeros, wraps_around, transformer_xl, xlnet, zipformer, merges_its_heads),
     *(updates_its_bias, deberta, shaw, shaw_by_key, two_products, beside_a_learned_bias, capped_with_a_sink, grouped),
+    *(shaw_by_both, has_the_queries_as_its_batch, espnet),
 ]
 
 
@@ -161,3 +180,179 @@ def test_kernels_are_as_exact_as_eager(form, dtype, queries, keys, width, where)
         ours, eager = (training(each, arguments, gradient) for each in (compiled(form), form))
         for mine, other, exact in zip(ours, eager, wanted, strict=True):
             assert (mine - exact).norm() <= 2 * (other - exact).norm()
+
+
+@pytest.mark.parametrize("where", [90, "cpu", GPU])
+def test_hidden_tiles_are_skipped_in_every_pass(where):
+    def windows(q, k, v, p):
+        is_seen = (distances(q, k).abs() < 20) | (places(k) < 3)
+        bias = (q @ p.mT).gather(3, (distances(q, k) + q.shape[2] - 1).expand(*q.shape[:3], -1))
+        return F.scaled_dot_product_attention(q, k, v, bias.masked_fill(~is_seen, -math.inf))
+
+    with placed(where) as device:
+        arguments = operands(device, torch.bfloat16, 330, 330, batch=1, heads=1)
+        assert_gradients_near(compiled(windows), windows, arguments)
+
+
+@pytest.mark.parametrize("where", ["cpu", GPU])
+@pytest.mark.parametrize("form", [conformer, zipformer, transformer_xl, xlnet, deberta, shaw])
+def test_dynamic_batches_and_lengths(form, where):
+    ours = compiled(form, dynamic=True)
+    with placed(where) as device:
+        for batch, queries, keys in (5, 131, 150), (2, 9, 80), (4, 200, 201):
+            arguments = operands(device, queries=queries, keys=keys, batch=batch)
+            assert_gradients_near(ours, form, arguments, 1e-5)
+        for x in arguments:
+            torch._dynamo.maybe_mark_dynamic(x, 2)
+        assert_only_lines_are_stored(form, arguments)
+
+
+@pytest.mark.parametrize("where", ["cpu", GPU])
+def test_every_pass_drops_the_same_weights(where):
+    def program(q, k, v, p):
+        return F.scaled_dot_product_attention(q, k, v, relative(q, k, p), dropout_p=0.25)
+
+    def as_dropped(q, k, v, p):
+        return ((q @ k.mT / 8 + relative(q, k, p)).softmax(-1) * is_kept / 0.75) @ v
+
+    def ours(*arguments):
+        torch.manual_seed(1)
+        return compiled(program)(*arguments)
+
+    with placed(where) as device:
+        q, k, v, p = arguments = operands(device, queries=70, keys=64, width=64)
+        is_kept = training(ours, (q, k, v.copy_(torch.eye(64)), p), q)[0] != 0
+        assert 0.7 < is_kept.float().mean() < 0.8
+        v.normal_()
+        assert_gradients_near(ours, as_dropped, arguments, 1e-5)
+
+
+@pytest.mark.parametrize("kind", range(3))
+def test_the_operators_definition_agrees_with_the_kernels(kind):
+    def program(q, k, v, first, second):
+        sides = [first, second, q.new_full((), 0.5), distances(q, k) > 4]
+        settings = None, 0.0, 0.0, True, False, sides, [kind], None, [0, 1, 2, 3]
+        return torch.ops.cupola.attention(q, k, v, None, None, None, None, *settings)[0]
+
+    q, k, v, p = operands(queries=70, keys=90)
+    assert_gradients_near(compiled(program), program, [q, k, v, *[(q, k[:1]), (q, p), (k, p)][kind]], 1e-5)
+
+
+def test_a_query_of_nan_spoils_no_earlier_row():
+    with placed("cpu"):
+        arguments = operands(queries=70, keys=70)
+        arguments[0][:, :, 40] = math.nan
+        check(transformer_xl, arguments, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("where", ["cpu", GPU])
+def test_under_autocast_and_a_checkpoint(where):
+    def program(*arguments):
+        with torch.autocast(where, torch.bfloat16):
+            return checkpoint(parakeet, *arguments, use_reentrant=False)
+
+    with placed(where) as device:
+        arguments = operands(device)
+        assert_gradients_near(compiled(program), parakeet, arguments, 2**-7)
+    assert_only_lines_are_stored(program, [x.requires_grad_() for x in arguments])
+
+
+def with_bias(bias_of):
+    def program(q, k, v, p):
+        return F.scaled_dot_product_attention(q, k, v, bias_of(q, k, p))
+
+    return program
+
+
+def updates_the_product(q, k, p):
+    products = F.pad(q @ p.mT, (1, 0))
+    bias = products.view(*q.shape[:2], -1, q.shape[2])[:, :, 1:].view(*q.shape[:3], -1)[..., : k.shape[2]]
+    products[..., 9] = 2
+    return bias
+
+
+def updates_a_mask_afterwards(q, k, p):
+    is_hidden = distances(q, k) > 1
+    bias = relative(q, k, p).masked_fill(is_hidden.clone().logical_not_(), -2) * is_hidden.float().add_(1)
+    is_hidden.fill_(False)
+    return bias
+
+
+def scales_without_gradients(q, k, p):
+    bias = relative(q, k, p)
+    with torch.no_grad():
+        bias *= 3
+    return bias
+
+
+def reads_a_view_from_before(q, k, p):
+    products = q @ (k + p[:, :, :1]).mT
+    transposed = products.mT
+    return products.mul_(2) + transposed
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def gathered(q, p, ids):
+    return (q @ p.mT).gather(3, ids.expand(*q.shape[:3], -1))
+
+
+def assigns_to_its_index(q, k, p):
+    ids = distances(q, k).abs()
+    ids[3] = 0
+    return gathered(q, p, ids)
+
+
+NEAR_MISSES = {
+    "updates_the_product": updates_the_product,
+    "updates_a_mask_afterwards": updates_a_mask_afterwards,
+    "scales_without_gradients": scales_without_gradients,
+    "reads_a_view_from_before": reads_a_view_from_before,
+    "assigns_to_its_index": assigns_to_its_index,
+    "reverses_its_gradient": lambda q, k, p: Reversal.apply(relative(q, k, p)),
+    "detached": lambda q, k, p: relative(q, k, p).detach() + p.sum(),
+    "learns_its_scale": lambda q, k, p: relative(q, k, p) * p[:, :, :1, :1],
+    "is_not_linear": lambda q, k, p: relative(q, k, p).tanh(),
+    "follows_the_sum": lambda q, k, p: gathered(q, p, places(q)[:, None] + places(k)),
+    "has_two_rates": lambda q, k, p: gathered(q, p, (2 * places(q)[:, None] - places(k)).abs()),
+    "clamps_too_soon": lambda q, k, p: gathered(q, p, (places(q).clamp(max=5)[:, None] - places(k)).abs()),
+    "pads_with_ones": lambda q, k, p: F.pad(q @ p[:, :, :12].mT, (1, 0), value=1).view(2, 3, 13, 12)[:, :, 1:],
+    "shifts_by_two": lambda q, k, p: F.pad(q @ p.mT, (2, 0)).flatten(2)[..., 24:].view(2, 3, 12, 23)[..., :12],
+    "swaps_the_heads": lambda q, k, p: relative(q, k, p).view(3, 2, 12, 12).transpose(0, 1),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_near_misses_keep_eagers_results(name):
+    check(with_bias(NEAR_MISSES[name]), [x.requires_grad_() for x in operands(queries=12, keys=12)], rtol=1e-4, atol=1e-4)
+
+
+def encoders():
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 4}
+    relative_positions = {"relative_attention": True, "position_buckets": 64, "pos_att_type": ["p2c", "c2p"]}
+    return {
+        "conformer": lambda: hf.Wav2Vec2ConformerModel(hf.Wav2Vec2ConformerConfig(**sizes)).encoder,
+        "w2v_bert": lambda: hf.Wav2Vec2BertModel(hf.Wav2Vec2BertConfig(**sizes)).encoder,
+        "deberta": lambda: hf.DebertaV2Model(hf.DebertaV2Config(**sizes, **relative_positions, vocab_size=9)).encoder,
+    }
+
+
+@pytest.mark.parametrize("name", encoders())
+def test_the_encoders_of_transformers(name):
+    def encode(x):
+        return encoder(x.clone(), attention_mask=is_token)[0]
+
+    torch.manual_seed(0)
+    encoder = encoders()[name]().eval()
+    x = torch.randn(2, 200, 16, requires_grad=True)
+    is_token = torch.arange(200) < torch.tensor([[200], [130]])
+    check(encode, (x,), rtol=1e-3, atol=1e-4)
+    assert largest_write(encode, (x,)) < 200 * 200 * 4 / 2

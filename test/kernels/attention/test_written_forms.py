@@ -131,10 +131,33 @@ def adds_by_rows_and_columns(q, k, v, p):
     return scores.masked_fill(grid[..., :1, None] > 2, -5).view(-1, 70, 135).softmax(-1) @ v * p[0]
 
 
+def zeroes_hidden_weights(q, k, v, p):
+    """As ESPnet does."""
+    hidden = ~seen(q, k)
+    return (q @ k.mT * p[0]).masked_fill(hidden, LOWEST).softmax(-1).masked_fill(hidden, 0.0) @ v
+
+
+def zeroes_nan_weights(q, k, v, p):
+    hidden = ~seen(q, k)
+    return (q @ k.mT + slopes(q, k)).masked_fill(hidden, -math.inf).softmax(-1).masked_fill(hidden, 0) @ v * p[0]
+
+
+def has_its_heads_inside(q, k, v, p):
+    scores = torch.einsum("bqhd,bkhd->bhqk", q.transpose(1, 2), k.transpose(1, 2)) + lowest(q, k)
+    return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v.transpose(1, 2)) * p[0]
+
+
+def has_its_positions_first(q, k, v, p):
+    """As XLNet does."""
+    scores = torch.einsum("ibnd,jbnd->bnij", q.permute(2, 0, 1, 3), k.permute(2, 0, 1, 3)) + slopes(q, k) + 0
+    return torch.einsum("bnij,jbnd->ibnd", scores.softmax(3), v.permute(2, 0, 1, 3)) * p[0]
+
+
 FORMS = [by_where, learned_fills, fills_with_zero, fills_beside_a_mask, scales_its_mask, learns_to_scale_its_bias]
 FORMS += [multiplies_by_its_mask, adds_in_its_product, ignores_its_addend, updates_in_statements]
 FORMS += [subtracts_the_maximum, has_one_key_head, sinks, sinks_beside_a_finite_mask, sinks_beside_a_fill]
 FORMS += [sinks_by_log_sum_exp, merges_two_sets_of_keys, adds_by_rows_and_columns]
+FORMS += [zeroes_hidden_weights, zeroes_nan_weights, has_its_heads_inside, has_its_positions_first]
 
 
 def assert_as_eager(form, operands, **settings):
@@ -195,6 +218,15 @@ def ignores_a_learned_addend(q, k, v, p):
     return torch.baddbmm(p[0], q[0], k[0].mT, beta=0).softmax(-1) @ v[0]
 
 
+def zeroes_other_weights(q, k, v, p):
+    return (q @ k.mT).masked_fill(seen(q, k), LOWEST).softmax(-1).masked_fill(distances(q, k) > 2, 0) @ v * p[0]
+
+
+def zeroes_weights_that_count(q, k, v, p):
+    hidden = seen(q, k)
+    return (q @ k.mT).masked_fill(hidden, -1).softmax(-1).masked_fill(hidden, 0) @ v * p[0]
+
+
 def has_one_value(q, k, v, p):
     return torch.einsum("bhqk,bhkd->bhqd", (q @ k.mT + slopes(q, k)).softmax(-1), v[:, :, :1]) * p[0]
 
@@ -229,6 +261,7 @@ def maximum_of_another_shape(q, k, v, p):
 
 
 NEAR_MISSES = [updates_a_scaled_mask, widens_before_its_scale, ignores_its_dropout, ignores_a_learned_addend]
+NEAR_MISSES += [zeroes_other_weights, zeroes_weights_that_count]
 NEAR_MISSES += [has_one_value, values_need_the_log_sum_exp, log_sum_exp_before_the_mask, log_sum_exp_of_columns]
 NEAR_MISSES += [scales_parts_of_rows, softmax_of_another_shape, maximum_of_another_shape]
 
