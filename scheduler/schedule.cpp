@@ -30,7 +30,8 @@ Index points_of(const MatmulKernel& kernel) {
 
 Index points_of(const AttentionKernel& kernel) {
   const Index lines = kernel.backward ? max(kernel.rows(), kernel.keys) : kernel.rows();
-  return max(kernel.batches * kernel.key_heads * lines * std::max(kernel.width, kernel.value_width), kernel.diagonals());
+  return max(kernel.batches * kernel.key_heads * lines * std::max(kernel.width, kernel.value_width),
+             kernel.diagonals());
 }
 
 // Only the sizes that shape addresses count, so a batch size that merely counts rows makes no variants.

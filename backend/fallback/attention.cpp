@@ -80,7 +80,8 @@ struct Scores {
 };
 
 Scores scores_of(const Tensor& query, const Tensor& key, Maybe mask, Maybe filled, Maybe gains,
-                 std::optional<double> given_scale, double cap, bool is_causal, bool as_written, at::TensorList sides, at::IntArrayRef kinds) {
+                 std::optional<double> given_scale, double cap, bool is_causal, bool as_written, at::TensorList sides,
+                 at::IntArrayRef kinds) {
   const double scale = given_scale.value_or(1 / std::sqrt(query.size(3)));
   Tensor scores = wide(query).matmul(for_each_head(key, query).mT());
   Tensor slopes = gains ? gains->mul(scale) : scores.new_full({}, scale);
@@ -113,8 +114,10 @@ Tensor exponentials(const Tensor& scores, const Tensor& peak, bool as_written) {
 std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& query, const Tensor& key, const Tensor& value, Maybe mask,
                                            Maybe filled, Maybe seed, Maybe gains, std::optional<double> scale,
                                            double cap, double dropout, bool is_causal, bool as_written,
-                                           at::TensorList sides, at::IntArrayRef kinds, Maybe /*learned*/, at::IntArrayRef order) {
-  const Tensor scores = scores_of(query, key, mask, filled, gains, scale, cap, is_causal, as_written, sides, kinds).values;
+                                           at::TensorList sides, at::IntArrayRef kinds, Maybe /*learned*/,
+                                           at::IntArrayRef order) {
+  const Tensor scores =
+      scores_of(query, key, mask, filled, gains, scale, cap, is_causal, as_written, sides, kinds).values;
   const Tensor peak = peak_of(scores);
   const Tensor weights = exponentials(scores, peak, as_written);
   const Tensor total = weights.sum(3);
@@ -152,11 +155,14 @@ Tensor side_gradient(const Tensor& query, const Tensor& key, const Tensor& value
                      bool as_written, at::TensorList sides, at::IntArrayRef kinds, const Tensor& gradient,
                      const Tensor& output, const Tensor& /*peak*/, const Tensor& /*log_total*/, Maybe of_log_total,
                      int64_t wanted) {
-  const Tensor scores = scores_of(query, key, mask, filled, gains, scale, cap, is_causal, as_written, sides, kinds).values;
+  const Tensor scores =
+      scores_of(query, key, mask, filled, gains, scale, cap, is_causal, as_written, sides, kinds).values;
   const Side side(sides, kinds, wanted / kTensorsInSide);
-  const Tensor of_products = scores.new_zeros({scores.size(0), scores.size(1), side.first.size(2), side.second.size(2)});
-  side.of_scores(of_products).copy_(side.scaled(
-      differentiate(scores, query, value, seed, dropout, as_written, gradient, output, of_log_total).of_scores));
+  const Tensor of_products =
+      scores.new_zeros({scores.size(0), scores.size(1), side.first.size(2), side.second.size(2)});
+  side.of_scores(of_products)
+      .copy_(side.scaled(
+          differentiate(scores, query, value, seed, dropout, as_written, gradient, output, of_log_total).of_scores));
   const Tensor of_lines =
       wanted % kTensorsInSide == kFirstLines ? of_products.matmul(side.second) : of_products.mT().matmul(side.first);
   return at::empty_like(sides.at(wanted)).copy_(of_lines.sum_to_size(sides[wanted].sizes()));
@@ -164,18 +170,21 @@ Tensor side_gradient(const Tensor& query, const Tensor& key, const Tensor& value
 
 std::tuple<Tensor, Tensor, Tensor, std::vector<Tensor>> backward(
     const Tensor& query, const Tensor& key, const Tensor& value, Maybe mask, Maybe filled, Maybe seed, Maybe gains,
-    std::optional<double> scale, double cap, double dropout, bool is_causal, bool as_written, at::TensorList sides, at::IntArrayRef kinds, const Tensor& gradient,
-    const Tensor& output, const Tensor& /*peak*/, const Tensor& /*log_total*/, Maybe of_log_total,
-    at::TensorList places, const c10::List<std::optional<Tensor>>& factors, at::IntArrayRef sizes) {
-  const auto [scores, slopes] = scores_of(query, key, mask, filled, gains, scale, cap, is_causal, as_written, sides, kinds);
-  const auto [weights, of_scores] = differentiate(scores, query, value, seed, dropout, as_written, gradient, output, of_log_total);
+    std::optional<double> scale, double cap, double dropout, bool is_causal, bool as_written, at::TensorList sides,
+    at::IntArrayRef kinds, const Tensor& gradient, const Tensor& output, const Tensor& /*peak*/,
+    const Tensor& /*log_total*/, Maybe of_log_total, at::TensorList places,
+    const c10::List<std::optional<Tensor>>& factors, at::IntArrayRef sizes) {
+  const auto [scores, slopes] =
+      scores_of(query, key, mask, filled, gains, scale, cap, is_causal, as_written, sides, kinds);
+  const auto [weights, of_scores] =
+      differentiate(scores, query, value, seed, dropout, as_written, gradient, output, of_log_total);
   const Tensor of_products = filled ? of_scores.mul(slopes).masked_fill(*filled, 0) : of_scores.mul(slopes);
   std::vector<Tensor> sums;
   sums.reserve(sizes.size());
   for (size_t k = 0; k < sizes.size(); ++k) sums.push_back(sum_at(places.at(k), factors.get(k), sizes[k], of_scores));
   return {at::empty_like(query).copy_(of_products.matmul(for_each_head(key, query))),
-          summed_to(key, of_products.mT().matmul(wide(query))),
-          summed_to(value, weights.mT().matmul(wide(gradient))), sums};
+          summed_to(key, of_products.mT().matmul(wide(query))), summed_to(value, weights.mT().matmul(wide(gradient))),
+          sums};
 }
 
 }  // namespace
@@ -184,7 +193,8 @@ std::tuple<Tensor, Tensor, Tensor, std::vector<Tensor>> backward(
 TORCH_LIBRARY_FRAGMENT(cupola, library) {
   const std::string shared =
       "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? filled, Tensor? seed, "
-      "Tensor? gains, float? scale, float cap, float dropout, bool is_causal, bool as_written, Tensor[] sides, int[] side_kinds";
+      "Tensor? gains, float? scale, float cap, float dropout, bool is_causal, bool as_written, Tensor[] sides, int[] "
+      "side_kinds";
   library.def(("attention(" + shared + ", Tensor? learned, int[] order) -> (Tensor, Tensor, Tensor)").c_str());
   const std::string backwards =
       shared + ", Tensor gradient, Tensor output, Tensor peak, Tensor log_total, Tensor? of_log_total";

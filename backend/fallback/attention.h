@@ -3,9 +3,9 @@
 #include <array>
 #include <cstdint>
 
-// The operators cupola::attention, cupola::attention_backward and cupola::side_gradient. They stand for attention whose passes are all
-// Cupola's. attention.cpp has their schemas, and their definition in ATen's terms, which runs if no kernel takes a
-// call.
+// The operators cupola::attention, cupola::attention_backward and cupola::side_gradient. They stand for attention whose
+// passes are all Cupola's. attention.cpp has their schemas, and their definition in ATen's terms, which runs if no
+// kernel takes a call.
 //
 //   score = (filled ? 0 : cap * tanh(scale * gain * product)) + mask + sum of (dropped ? 0 : factor * side product)
 //
@@ -17,8 +17,8 @@
 // overflow F16 queries or their gradient, or be infinite before a tanh. What is below 1/64 stays in the queries, whose
 // gradient would otherwise underflow, and the factor's with it.
 //
-// `sides` has four tensors for each of `side_kinds`, which are as node::Attention::Side: the two that hold its lines, its
-// F32 factor and its Bool `dropped`. cupola::side_gradient gives the gradient of one of the former.
+// `sides` has four tensors for each of `side_kinds`, which are as node::Attention::Side: the two that hold its lines,
+// its F32 factor and its Bool `dropped`. cupola::side_gradient gives the gradient of one of the former.
 //
 // After the operands' gradients, the backward operator gives an F32 vector for each of `sizes`. Each score adds its
 // gradient to that, at its entry of `places`, and times that of `factors` if there is one. A factor of zero adds

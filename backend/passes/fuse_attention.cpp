@@ -125,7 +125,8 @@ class Fusion {
                                                      {attention_.dropout},
                                                      {false},
                                                      {!attention_.sinks},
- list_of({}), list_of({}),
+                                                     list_of({}),
+                                                     list_of({}),
                                                      {},
                                                      list_of({0, 1, 2, 3})},
                                                     {dense_type(query_, sizes), of_rows, of_rows});

@@ -76,7 +76,8 @@ struct AttentionKernel : KernelBody {
   bool is_by_keys() const { return settings.pass == node::Attention::Pass::ByKeys; }
   bool is_weighted() const { return settings.pass == node::Attention::Pass::Weighted; }
   bool needs_score_gradients() const {
-    return backward && !is_weighted() && !(backward->own_stores.empty() && backward->row_stores.empty() && backward->sum_stores.empty());
+    return backward && !is_weighted() &&
+           !(backward->own_stores.empty() && backward->row_stores.empty() && backward->sum_stores.empty());
   }
   bool has_sums() const { return backward && !backward->sum_stores.empty(); }
   bool has_dropout() const {

@@ -21,7 +21,7 @@ std::string portable_helpers(std::string_view user) {
                                   "cuda/matmul/groups.cuh",      "cuda/matmul/tiled.cuh",
                                   "cuda/matmul/streaming.cuh",   "cuda/matmul/floats.cuh",
                                   "cuda/attention/tiled.cuh",    "cuda/attention/floats.cuh",
-                                  "cuda/attention/sums.cuh", "cuda/attention/sides.cuh"};
+                                  "cuda/attention/sums.cuh",     "cuda/attention/sides.cuh"};
   return helpers.used_by(user);
 }
 

@@ -31,8 +31,8 @@ bool takes_whole_attention(const Options& options, py::handle device, py::handle
                                          {has_mask, is_otherwise_unfused, scores});
 }
 
-bool takes_side_products(const Options& options, py::handle device, py::handle dtype, int64_t width, int64_t value_width,
-                         const std::vector<int64_t>& side_widths) {
+bool takes_side_products(const Options& options, py::handle device, py::handle dtype, int64_t width,
+                         int64_t value_width, const std::vector<int64_t>& side_widths) {
   const lowering::AttentionHeads heads = heads_of(device, dtype, width, value_width);
   return lowering::takes_side_products(lowering_options(heads.place.is_cpu(), options), heads, side_widths);
 }

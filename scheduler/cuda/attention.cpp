@@ -46,7 +46,8 @@ bool streams_by_maps(const AttentionKernel& kernel, const Situation& situation) 
   };
   return std::ranges::all_of(std::array{kernel.batches, kernel.queries, kernel.keys}, is_extent) &&
          suits_map(kernel, kernel.is_by_keys() ? kernel.query : kernel.key, situation) &&
-         (kernel.is_weighted() || suits_map(kernel, kernel.is_by_keys() ? kernel.backward->output_gradient : kernel.value, situation));
+         (kernel.is_weighted() ||
+          suits_map(kernel, kernel.is_by_keys() ? kernel.backward->output_gradient : kernel.value, situation));
 }
 
 int widest(const AttentionKernel& kernel) { return std::max(kernel.width, kernel.value_width); }
@@ -94,7 +95,9 @@ TiledAttention tiles_for(const AttentionKernel& kernel, const Target& target, Si
   if (kernel.settings.is_batch_invariant) return for_many_rows(kernel, rows, target);
   if (rows <= kMostFewRows && !kernel.backward && kernel.sides.empty()) return for_few_rows(kernel, rows);
   // For few queries the library adds in trees, which only fused multiply-adds come near.
-  if (!is_half(kernel.dtype()) && kernel.settings.queries_of_scores.value_or(kernel.queries).evaluate(sizes) > kMostFewRows) return for_halved_floats(kernel);
+  if (!is_half(kernel.dtype()) &&
+      kernel.settings.queries_of_scores.value_or(kernel.queries).evaluate(sizes) > kMostFewRows)
+    return for_halved_floats(kernel);
   return for_many_rows(kernel, rows, target);
 }
 

@@ -269,8 +269,8 @@ struct TiledAttention {
   int resident_blocks = 1;
   bool by_warp_groups = false;
   bool halves_floats = false;  // The tensor cores multiply F32, as two halves in TF32.
-  // The bytes in one asynchronous copy of the queries, keys, values, the output's gradient and each side's lines, or 0 if
-  // threads load them.
+  // The bytes in one asynchronous copy of the queries, keys, values, the output's gradient and each side's lines, or 0
+  // if threads load them.
   std::vector<int> copies;
   bool by_maps = false;        // Tensor maps load the tiles that go by.
   int sequences = 1;           // A block takes the same rows of so many in turn.

@@ -39,7 +39,8 @@ Value unpadded(const Site& s, Value lines, int64_t width) {
 bool is_attention(const Call& call) {
   if (call.on_host)
     return call.op.starts_with(builtins::kFlexAttention) || call.op.starts_with(builtins::kFlexAttentionBackward);
-  return call.op == builtins::kAttention || call.op == builtins::kAttentionBackward || call.op == builtins::kSideGradient || is_library_attention(call.op);
+  return call.op == builtins::kAttention || call.op == builtins::kAttentionBackward ||
+         call.op == builtins::kSideGradient || is_library_attention(call.op);
 }
 
 std::vector<Value> lower_attention(const Call& call, const Site& s) {
@@ -55,21 +56,25 @@ std::vector<Value> operands_with(std::vector<Value> operands, const Slots& slots
   const BlockTable& table = slots.table;
   const Value query = operands[0];
   const Shape sizes = {query.size(0), query.size(1), query.size(2), operands[1].size(2)};
-  const Shape blocks = {sizes[0], sizes[1], ceil_div(sizes[2], table.block_queries), ceil_div(sizes[3], table.block_keys)};
-  operands.insert(operands.end(), {expand(slots.score, sizes), expand(slots.masked, sizes),
-                                   expand(table.needed, blocks), expand(table.mixed, blocks),
-                                   expand(slots.dropout ? slots.dropout : query.builder().literal(1.0, DType::F32, query.place()), sizes)});
+  const Shape blocks = {sizes[0], sizes[1], ceil_div(sizes[2], table.block_queries),
+                        ceil_div(sizes[3], table.block_keys)};
+  operands.insert(
+      operands.end(),
+      {expand(slots.score, sizes), expand(slots.masked, sizes), expand(table.needed, blocks),
+       expand(table.mixed, blocks),
+       expand(slots.dropout ? slots.dropout : query.builder().literal(1.0, DType::F32, query.place()), sizes)});
   return operands;
 }
 
 Value add_pass(const Site& s, Pass pass, const Slots& slots, std::vector<Value> operands) {
   node::Attention settings{.pass = pass,
-          .block_queries = slots.table.block_queries,
-          .block_keys = slots.table.block_keys,
-          .piece = s.runs_gpu_kernels() ? kPiece : 1,
-          .scale = slots.scale,
-          .blank_rows_are_nan = slots.blank_rows_are_nan,
-          .is_batch_invariant = s.options().batch_invariant, .queries_of_scores = slots.queries_of_scores};
+                           .block_queries = slots.table.block_queries,
+                           .block_keys = slots.table.block_keys,
+                           .piece = s.runs_gpu_kernels() ? kPiece : 1,
+                           .scale = slots.scale,
+                           .blank_rows_are_nan = slots.blank_rows_are_nan,
+                           .is_batch_invariant = s.options().batch_invariant,
+                           .queries_of_scores = slots.queries_of_scores};
   for (const SideLines& side : slots.sides) {
     settings.sides.push_back(side.kind);
     operands.insert(operands.end(), {side.first, side.second});
@@ -137,7 +142,8 @@ Value AttentionBuilder::padded(Value lines) const {
 Value AttentionBuilder::lines(Value tensor) const {
   decline_if(tensor.rank() != 4 || tensor.dtype() != heads_.dtype || group_ > 1);
   s_.require_broadcast({tensor.size(0), tensor.size(1)}, {sizes_[0], sizes_[1]});
-  const Value whole = padded(expand(tensor, {tensor.size(0), tensor.size(1), tensor.size(2), specialized(s_, tensor.size(3))}));
+  const Value whole =
+      padded(expand(tensor, {tensor.size(0), tensor.size(1), tensor.size(2), specialized(s_, tensor.size(3))}));
   return expand(whole, {sizes_[0], sizes_[1], whole.size(2), whole.size(3)});
 }
 

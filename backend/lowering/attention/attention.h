@@ -76,7 +76,9 @@ class AttentionBuilder {
   bool has_few_queries() const;
   Value products() const { return s_.builder().scores({node::Scores::Kind::Products}, sizes_, s_.place()); }
   Value score_gradients() const { return s_.builder().scores({node::Scores::Kind::Gradients}, sizes_, s_.place()); }
-  Value side_products(int number) const { return s_.builder().scores({node::Scores::Kind::Side, number}, sizes_, s_.place()); }
+  Value side_products(int number) const {
+    return s_.builder().scores({node::Scores::Kind::Side, number}, sizes_, s_.place());
+  }
   // A tensor of lines, in memory and for every head, as a side product takes it.
   Value lines(Value tensor) const;
   // Whether the softmax can apply the scale by itself, to products that are at most moderately masked.

@@ -74,9 +74,11 @@ std::string_view reason_for_library(const LoweringOptions& options, const Attent
   return "The queries are many, and the library is quicker unless a mask hides keys that can be skipped.";
 }
 
-bool takes_side_products(const LoweringOptions& options, const AttentionHeads& heads, const std::vector<int64_t>& widths) {
+bool takes_side_products(const LoweringOptions& options, const AttentionHeads& heads,
+                         const std::vector<int64_t>& widths) {
   // A decoding step has no shift to recognise, and would round the product as a matmul does.
-  if (options.batch_invariant || !obstacle_to_attention(options, heads).empty() || widths.size() > kMostSides) return false;
+  if (options.batch_invariant || !obstacle_to_attention(options, heads).empty() || widths.size() > kMostSides)
+    return false;
   std::vector<int64_t> all = widths;
   all.insert(all.end(), {heads.width, heads.value_width});
   if (std::ranges::min(all) == 0 || std::ranges::max(all) > kWidestBesideSides) return false;

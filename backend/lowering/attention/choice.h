@@ -43,7 +43,8 @@ struct WholeAttention {
 };
 
 // Whether the kernels have room for side products of these widths beside such heads.
-bool takes_side_products(const LoweringOptions& options, const AttentionHeads& heads, const std::vector<int64_t>& widths);
+bool takes_side_products(const LoweringOptions& options, const AttentionHeads& heads,
+                         const std::vector<int64_t>& widths);
 
 bool takes_whole_attention(const LoweringOptions& options, const AttentionHeads& heads, const WholeAttention& call);
 

@@ -52,9 +52,7 @@ Value scaled_products(const DotProduct& call) {
   return call.known_scale == 1 ? products : products * call.scale;
 }
 
-Value tanh_of(const DotProduct& call) {
-  return apply(Op::Tanh, scaled_products(call));
-}
+Value tanh_of(const DotProduct& call) { return apply(Op::Tanh, scaled_products(call)); }
 
 // Where a mask is a bias, no block is known to have nothing filled.
 Value unless_filled(Value x, const DotProduct& call, bool is_masked) {
@@ -103,7 +101,8 @@ Slots in_one_step(const AttentionBuilder& attention, const DotProduct& call) {
 }  // namespace
 
 DotProduct dot_product_of(const Site& s, const AttentionBuilder& attention, int scale, int mask) {
-  DotProduct call{.products = attention.products(), .known_scale = s.has(scale) ? s.known(scale) : 1 / std::sqrt(attention.heads().width)};
+  DotProduct call{.products = attention.products(),
+                  .known_scale = s.has(scale) ? s.known(scale) : 1 / std::sqrt(attention.heads().width)};
   call.scale = call.known_scale ? s.literal(*call.known_scale, DType::F32) : s.as(scale, DType::F32);
   if (mask < 0 || !s.has(mask)) return call;
   call.term = with_distance_tables(s, term_of(s, mask, attention.sizes()));
@@ -113,8 +112,7 @@ DotProduct dot_product_of(const Site& s, const AttentionBuilder& attention, int 
 
 Slots slots_of(const Site& s, const AttentionBuilder& attention, const DotProduct& call) {
   const Shape& sizes = attention.sizes();
-  Slots slots =
-      call.cap != 0 || call.rounding || call.filled ? stepwise(call) : in_one_step(attention, call);
+  Slots slots = call.cap != 0 || call.rounding || call.filled ? stepwise(call) : in_one_step(attention, call);
   slots.table = attention.every_block();
   for (const SideTerm& side : call.sides) slots.sides.push_back(side.lines);
   if (call.is_causal) slots.masked = where(is_not_later(s, sizes), slots.masked, slots.masked.like(-kInfinity));

@@ -44,7 +44,9 @@ class ScoreGrid {
     auto [first, second] = axes_of(side.kind);
     Value a = side.first;
     Value b = side.second;
-    const auto follows = [](Along along, Along axis) { return along == axis || (is_distance(along) && is_distance(axis)); };
+    const auto follows = [](Along along, Along axis) {
+      return along == axis || (is_distance(along) && is_distance(axis));
+    };
     if (follows(second, rows_) || (!follows(first, rows_) && follows(second, columns_))) {
       std::swap(first, second);
       std::swap(a, b);
@@ -142,7 +144,8 @@ class ScoreGrid {
     const Value source = without_repeats(expand(condition.to(DType::I32), given));
     Shape sizes = {source.size(0), source.size(1), ceil_div(sizes_[2], kBlock), ceil_div(sizes_[3], kBlock)};
     const Shape blocks = sizes;
-    const std::array<std::pair<Along, int>, 2> axes = {{{Along::Queries, table.block_queries}, {Along::Keys, table.block_keys}}};
+    const std::array<std::pair<Along, int>, 2> axes = {
+        {{Along::Queries, table.block_queries}, {Along::Keys, table.block_keys}}};
     for (int axis = 2; const auto& [along, block] : axes)
       sizes.emplace_back(source.size(axis++) == 1 ? 1 : (extent_in_block(along, 0, 0).second + block - 2) / block + 1);
     const std::vector<Index> at = axis_variables(sizes);
@@ -179,10 +182,12 @@ Value gradient_of_product(const Site& s, const AttentionBuilder& attention, cons
   const auto of_row = [&](Value x) { return over_features(s.values().stored(x), attention.sizes()); };
   const Value score = is_masked ? slots.masked : slots.score;
   const Value log_total = of_row(swapped.pullback.log_total);
-  const Value exponent = slots.scale ? scaled_exponent(score, *slots.scale, log_total, attention.heads().dtype)
-                                     : fma(score - of_row(swapped.pullback.peak), score.like(std::numbers::log2e), -log_total);
+  const Value exponent = slots.scale
+                             ? scaled_exponent(score, *slots.scale, log_total, attention.heads().dtype)
+                             : fma(score - of_row(swapped.pullback.peak), score.like(std::numbers::log2e), -log_total);
   const Value pull = attention.side_products(static_cast<int>(slots.sides.size()));
-  const Value gradient = apply(Op::FastExp2, exponent) * ((slots.dropout ? pull * slots.dropout : pull) - of_row(swapped.pullback.delta));
+  const Value gradient =
+      apply(Op::FastExp2, exponent) * ((slots.dropout ? pull * slots.dropout : pull) - of_row(swapped.pullback.delta));
   const Value scaled = times_factor(gradient, swapped.call.sides[number], swapped.call, is_masked);
   return is_masked || swapped.call.parts.bias ? zero_unless(not_equal(score, -kInfinity), scaled) : scaled;
 }
@@ -196,7 +201,8 @@ Value side_gradient(const Site& s, const AttentionBuilder& attention, const Swap
   Slots slots{.score = grid.laid_out(gradient_of_product(s, attention, swapped, number, false)),
               .masked = grid.laid_out(gradient_of_product(s, attention, swapped, number, true)),
               .table = grid.laid_out(s, swapped.slots.table),
-              .sides = swapped.slots.sides, .queries_of_scores = attention.sizes()[2]};
+              .sides = swapped.slots.sides,
+              .queries_of_scores = attention.sizes()[2]};
   if (wanted.kind != Side::Direct) slots.masked = zero_unless(grid.has_score(s), slots.masked);
   slots.sides[number] = swapped.own;
   slots.sides.push_back(swapped.pulls);

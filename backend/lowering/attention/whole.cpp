@@ -179,7 +179,8 @@ std::vector<Value> lower_side_gradient(const Site& s) {
   const SideLines pulls = {node::Attention::Side::Direct, lines_at(whole::kGradient), lines_at(2)};
   const Shape& sizes = s.result().sizes;
   const bool is_shared = !(sizes[0] == attention.sizes()[0] && sizes[1] == attention.sizes()[1]);
-  Value sums = side_gradient(s, attention, {call, slots, pullback, own, pulls}, number, which == whole::kFirstLines, is_shared ? DType::F32 : s.dtype());
+  Value sums = side_gradient(s, attention, {call, slots, pullback, own, pulls}, number, which == whole::kFirstLines,
+                             is_shared ? DType::F32 : s.dtype());
   sums = s.builder().slice(sums, 3, 0, sizes[3]);
   return {is_shared ? summed_to(sums, {sizes[0], sizes[1], sums.size(2), sizes[3]}) : sums};
 }

@@ -93,7 +93,8 @@ void load_lines(const AttentionTiles& tiles, const Lines& lines, std::string_vie
   const int in_piece = kAlignment / size_of(kernel.dtype());
   const int pieces = width / in_piece;
 
-  out.open("each_piece<{}, {}, {}, {}>({}, [&](u8* to, idx line, idx piece)", lines.count, pieces, tiles.schedule.threads(), lines.in_panel, to);
+  out.open("each_piece<{}, {}, {}, {}>({}, [&](u8* to, idx line, idx piece)", lines.count, pieces,
+           tiles.schedule.threads(), lines.in_panel, to);
   Index line = lines.first + out.variable("line", lines.count);
   if (lines.clamps) line = out.define("within", lines.length, out.text(max(min(line, lines.length - 1), 0)));
   const bool is_whole = lines.clamps || lines.length.known_multiple() % lines.count == 0;
@@ -147,7 +148,9 @@ std::string statistics_at(const AttentionTiles& tiles, std::string_view stage) {
 
 void load_rows(const AttentionTiles& tiles) {
   const AttentionKernel& kernel = tiles.kernel;
-  const auto rows_of = [&](Operand which) { return Lines{which, tiles.schedule.rows, tiles.first_row, tiles.rows(), true}; };
+  const auto rows_of = [&](Operand which) {
+    return Lines{which, tiles.schedule.rows, tiles.first_row, tiles.rows(), true};
+  };
   load_lines(tiles, rows_of(kernel.is_by_keys() ? kKey : kQuery), "block_memory()");
   if (!kernel.needs_score_gradients()) return;
   load_lines(tiles, rows_of(kernel.is_by_keys() ? kValue : kOutputGradient),

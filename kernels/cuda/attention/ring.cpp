@@ -13,8 +13,7 @@ constexpr int kDepthOfProduct = 16;
 // With tensor maps, the warp for which `is_loader` holds does it alone.
 void fetch(const AttentionTiles& tiles, std::string_view stage, std::string_view is_loader) {
   const bool by_maps = tiles.schedule.by_maps;
-  tiles.out.line("if (next >= 0 && {}) load_tile({}, {});", by_maps ? is_loader : "true", stage,
-                 tiles.tile_of("next"));
+  tiles.out.line("if (next >= 0 && {}) load_tile({}, {});", by_maps ? is_loader : "true", stage, tiles.tile_of("next"));
   if (!by_maps) tiles.out.line("commit_copies();");
 }
 

@@ -49,8 +49,12 @@ struct SideTiles {
     }
     const Index part = out.variable("part", parts());
     load_lines(tiles,
-               {.operand = Lines::kFirstSide + 2 * number + 1, .count = lines, .first = first + part * lines,
-                .length = tiles.rows() + tiles.length() - 1, .clamps = true, .in_panel = counts[1]},
+               {.operand = Lines::kFirstSide + 2 * number + 1,
+                .count = lines,
+                .first = first + part * lines,
+                .length = tiles.rows() + tiles.length() - 1,
+                .clamps = true,
+                .in_panel = counts[1]},
                memory(1) + " + " + out.text((first_slot(tile) + part) % parts() * lines * TiledAttention::kLineBytes));
     out.close();
   }
@@ -77,8 +81,10 @@ struct SideTiles {
       if (const DType dtype = tiles.kernel.dtype(); is_half(dtype)) {
         out.line("multiply_band<{}, {}>(band, diagonals, {});", dtype == DType::BF16, side.width, memory(0));
       } else {
-        out.line("STEPS({0}) LANES(2) {1}(band[step][lane], line_at(diagonals, ({0} - 1 - step + lane) * {2}), line_at({3}, step * {2}));",
-                 lines / kRun, product, kRun, memory(0));
+        out.line(
+            "STEPS({0}) LANES(2) {1}(band[step][lane], line_at(diagonals, ({0} - 1 - step + lane) * {2}), line_at({3}, "
+            "step * {2}));",
+            lines / kRun, product, kRun, memory(0));
       }
     }
     out.line("side_of_{}(side{}, band);", first_is_held() ? "held" : "streamed", number);

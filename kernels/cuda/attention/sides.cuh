@@ -17,14 +17,15 @@ INLINE void side_of_held(f32 (&side)[COUNT], const f32 (&band)[COUNT + 8]) {
         given[lane] = gives_odd ? band[own + 1] : band[own];
       }
       LANES (COUNT / 4)
-        side[4 * lane + 2 * step + odd] = f32_from(shuffle(f32_bits(gives_next ? given[lane + 1] : given[lane]), source));
+        side[4 * lane + 2 * step + odd] =
+            f32_from(shuffle(f32_bits(gives_next ? given[lane + 1] : given[lane]), source));
     }
   }
 }
 
 //: side_of_streamed
-// Row r and line c meet diagonal r - c + 16 * RUNS - 1. So each run of 16 lines meets two runs of diagonals, and the band
-// has those as its rows.
+// Row r and line c meet diagonal r - c + 16 * RUNS - 1. So each run of 16 lines meets two runs of diagonals, and the
+// band has those as its rows.
 template <int RUNS>
 INLINE void side_of_streamed(f32 (&side)[8 * RUNS], const f32 (&band)[RUNS][2][8]) {
   const int quad = thread_index() % 32 / 4, pair = thread_index() % 4;

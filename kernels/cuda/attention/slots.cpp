@@ -76,7 +76,8 @@ void sweep_scores(const AttentionTiles& tiles, const Index& first_line, const Sw
   std::string score = fmt::format("get({}, lane)", body.vector(sweep.slot));
   if (may_be_ragged) {
     const std::string place = out.text(line);
-    score = fmt::format("{} < {} ? {} : {}", place, out.text(tiles.length()), score, tiles.kernel.is_weighted() ? "0" : "minus_infinity()");
+    score = fmt::format("{} < {} ? {} : {}", place, out.text(tiles.length()), score,
+                        tiles.kernel.is_weighted() ? "0" : "minus_infinity()");
   }
   print({body, in_tile, score, sweep.is_mixed});
   out.close();

@@ -148,7 +148,8 @@ template <bool BRAIN, int KEYS, int COUNT, int WORDS>
 INLINE void add_lines(f32 (&sums)[COUNT], const u32 (&weights)[WORDS], const u8* values) {
   STEPS (WORDS / 4) {
     LANES (COUNT / 8) {
-      const Words<4> both = load_matrices<true>(line_at(values, lane / 4 * KEYS + 16 * step) + (own_piece<false>() ^ lane % 4 * 32));
+      const Words<4> both =
+          load_matrices<true>(line_at(values, lane / 4 * KEYS + 16 * step) + (own_piece<false>() ^ lane % 4 * 32));
       mma<BRAIN>(sums + 8 * lane, sums + 8 * lane + 2, weights + 4 * step, both.word);
       mma<BRAIN>(sums + 8 * lane + 4, sums + 8 * lane + 6, weights + 4 * step, both.word + 2);
     }

@@ -47,7 +47,9 @@ struct AttentionTiles {
     return tile / turns() * schedule.streamed;
   }
   // C++ for the number of the tile that an entry of the TileQueue stands for.
-  std::string tile_of(std::string_view entry) const { return fmt::format("{} / 2 * {} + split", entry, schedule.splits); }
+  std::string tile_of(std::string_view entry) const {
+    return fmt::format("{} / 2 * {} + split", entry, schedule.splits);
+  }
   // A thread has two rows. The text must have declared `quad`.
   Index own_row(const Index& half) const {
     return first_row + row_warp * TiledAttention::kRowsInWarp + out.variable("quad", 8) + half * 8;

@@ -1,14 +1,11 @@
 """Finds the matrix products in an attention's bias, in Dynamo's graph, and the steps from each to the bias."""
 
 import math
-import operator
-import string
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -89,8 +86,14 @@ def _is_undisturbed(nodes: list[Node], reader: Node) -> bool:
         return False
     memories = {memory_of(example(node)) for node in nodes}
     for node in (x for x in nodes_between(min(nodes), reader) if x not in nodes and may_write(x)):
-        written = {updated_memory(node)} if updated_memory(node) else {memory_of(example(x)) for x in node.all_input_nodes}
-        if written & memories or name_of(node) in ("_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode"):
+        written = (
+            {updated_memory(node)} if updated_memory(node) else {memory_of(example(x)) for x in node.all_input_nodes}
+        )
+        if written & memories or name_of(node) in (
+            "_set_grad_enabled",
+            "_enter_inference_mode",
+            "_exit_inference_mode",
+        ):
             return False
     return True
 
@@ -148,7 +151,11 @@ class Finder:
                 continue
             first = made(step.kind, source, step)
             second = self.find(as_read(step.operand, node), depth) if first and step.kind == "add" else None
-            yield Making("sum", node, step, [*first.parts, second]) if first and second and _is_linear(step, step.operand) else first
+            yield (
+                Making("sum", node, step, [*first.parts, second])
+                if first and second and _is_linear(step, step.operand)
+                else first
+            )
         if self._follows_product(node) and (shift := shift_to(node)):
             yield made("shift", shift.source, shift, shift.nodes)
 
@@ -193,7 +200,11 @@ def _rearrangement_at(node: Node) -> str | None:
 
 def _padding_at(node: Node) -> tuple[Any, tuple[Any, Any]] | None:
     """What gets zeros before and after its columns, and how many."""
-    if name_of(node) == "pad" and argument(node, 2, "mode", "constant") == "constant" and not argument(node, 3, "value"):
+    if (
+        name_of(node) == "pad"
+        and argument(node, 2, "mode", "constant") == "constant"
+        and not argument(node, 3, "value")
+    ):
         before, after, *others = argument(node, 1, "pad")
         are_known = all(isinstance(x, int) and x >= 0 for x in (before, after))
         return (node.args[0], (before, after)) if are_known and not any(others) else None
@@ -211,4 +222,6 @@ def _gathers_by_distance(node: Node) -> bool:
     values = example(node)
     if argument(node, 1, "dim") not in (-1, values.dim() - 1) or {*node.kwargs} - {"dim", "index"}:
         return False
-    return has_shape(values.shape[:-1], example(node.args[0]).shape[:-1]) and follows_distance(argument(node, 2, "index"))
+    return has_shape(values.shape[:-1], example(node.args[0]).shape[:-1]) and follows_distance(
+        argument(node, 2, "index")
+    )

@@ -100,6 +100,6 @@ class Growths:
         if example(node).dtype not in WIDE_INTEGERS or (node.kwargs and not is_cast):
             return None
         if kind_of(node) == "mul":
-            return next((x * growth for x, growth in zip(operands, growths[::-1]) if type(x) is int), None)
+            return next((x * growth for x, growth in zip(operands, growths[::-1], strict=True) if type(x) is int), None)
         signs = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}.get(name_of(node), (1,) if is_cast else ())
         return int(sum(map(operator.mul, signs, growths))) if len(signs) == len(growths) else None

@@ -42,7 +42,9 @@ def _rewrite(node: Node, words: list[str], wanted: list[str]) -> None:
         view.meta["example_value"] = example(x).permute(*map(given.index, letters))
         return view
 
-    operands = [permuted(x, *pair, node) for x, *pair in zip(node.args[1:], words, wanted, strict=False)]
+    operands = [
+        permuted(x, given, letters, node) for x, given, letters in zip(node.args[1:], words, wanted, strict=False)
+    ]
     node.args = f"{wanted[0]},{wanted[1]}->{wanted[2]}", *operands
     node.meta["example_value"] = example(node).permute(*map(words[2].index, wanted[2]))
     if (result := permuted(node, wanted[2], words[2], node.next)) is not node:

@@ -54,7 +54,10 @@ def recompute_masks(graph: Graph, saved: SavedTensors | None) -> None:
         sides, count = arguments[whole_attention.SIDES], whole_attention.TENSORS_IN_SIDE
         for mask in (*sides[2::count], *sides[3::count]):
             recompute_mask(graph, mask, scores, saved)
-            recompute(graph, {mask} if mask.target in (aten.full.default, aten.new_full.default, aten.new_zeros.default) else set())
+            recompute(
+                graph,
+                {mask} if mask.target in (aten.full.default, aten.new_full.default, aten.new_zeros.default) else set(),
+            )
 
 
 def recompute_mask(

@@ -47,13 +47,16 @@ def shift_to(node: Node) -> Shift | None:
         if not _is_view(view):
             whole = view
             break
-        if not example(view)[(0,) * len(leading)].is_contiguous():
+        part = example(view).shape[: len(leading)]
+        if not _hold(math.prod(part) == matrices) or not example(view)[(0,) * len(part)].is_contiguous():
             return None
     source = example(whole)
     if source.dim() < 2 or not _hold(row_stride == source.shape[-1] - 1, source.shape[-2] == rows):
         return None
     first, pitch = offset - (rows - 1), source.shape[-1]
-    if not _hold(math.prod(source.shape[:-2]) == matrices, first >= 0, first + columns <= pitch, offset + columns <= 2 * pitch):
+    if not _hold(
+        math.prod(source.shape[:-2]) == matrices, first >= 0, first + columns <= pitch, offset + columns <= 2 * pitch
+    ):
         return None
     return Shift(whole, first, not _hold(offset + columns <= pitch), nodes)
 
@@ -74,7 +77,11 @@ def _takes_first_columns(node: Node) -> bool:
         return False
     index = argument(node, 2, "index")
     is_range = name_of(index) == "arange" and is_torchs(index) and len(index.args) == 1 and len(index.users) == 1
-    return is_range and not {"end", "step"} & {*index.kwargs} and _hold(example(node).shape[-1] <= example(node.args[0]).shape[-1])
+    return (
+        is_range
+        and not {"end", "step"} & {*index.kwargs}
+        and _hold(example(node).shape[-1] <= example(node.args[0]).shape[-1])
+    )
 
 
 def _has_matrices_of(view: Tensor, whole: Tensor, axes: int) -> bool:

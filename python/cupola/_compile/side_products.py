@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import operator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Node, Proxy
 from torch.fx.node import map_arg
 
 from cupola import _C
@@ -38,11 +38,11 @@ def side_products_in(bias: Any, settings: _C.Options, result: Tensor, key: Tenso
 
 def with_side_products(scoring: Scoring, settings: _C.Options, result: Tensor, key: Tensor, reader: Node) -> Scoring:
     """While nodes are being inserted before the reader."""
-    add_examples(scoring.mask.node, result.fake_mode)
+    add_examples(scoring.mask.node, example(reader).fake_mode)
     making = side_products_in(scoring.mask.node, settings, result, key, reader)
     if making is None:
         return scoring
-    bias = Splitter(scoring.mask, result.dtype, reader).split(making)
+    bias = Splitter(scoring.mask.tracer, result.dtype, reader).split(making)
     sides = [_with_rank(side, example(making.node).dim(), 4) for side in bias.sides]
     return dataclasses.replace(scoring, mask=bias.rest, learned=bias.rest if bias.is_learned else None, sides=sides)
 
@@ -70,15 +70,11 @@ def _transposed(side: Side) -> Side:
     return dataclasses.replace(side, kind=BY_KEY if side.kind == BY_QUERY else BY_QUERY)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Splitter:
-    mask: Any
-    dtype: torch.dtype
+    tracer: Any
+    dtype: torch.dtype  # Of the lines.
     reader: Node
-    _proxy: Any = field(init=False)
-
-    def __post_init__(self) -> None:
-        self._proxy = functools.partial(type(self.mask), tracer=self.mask.tracer)
 
     def split(self, making: Making) -> Bias:
         node, kind = making.node, making.kind
@@ -96,20 +92,25 @@ class Splitter:
             return dataclasses.replace(bias, sides=list(map(_transposed, bias.sides)))
         for number, part in enumerate(making.parts):
             ranks = example(part.node).dim(), example(node).dim()
-            parts[number] = dataclasses.replace(parts[number], sides=[_with_rank(x, *ranks) for x in parts[number].sides])
+            parts[number] = dataclasses.replace(
+                parts[number], sides=[_with_rank(x, *ranks) for x in parts[number].sides]
+            )
         bias = parts[0] if kind in ("cast", "expand") else self._after_step(making, *parts)
         return bias if bias.rest is None else dataclasses.replace(bias, rest=bias.rest.to(example(node).dtype))
 
     def _after_step(self, making: Making, bias: Bias, other: Bias | None = None) -> Bias:
         step, dtype = making.detail, example(making.node).dtype
         if making.kind in ("mul", "div"):
-            return self._scaled(bias, making.kind, self._read(step.operand, step.node))
+            by = self._read(step.operand, step.node)
+            return self._scaled(bias, making.kind, by.float() if isinstance(example(step.operand), Tensor) else by)
         other = other or Bias([], self._summand(step, dtype), getattr(example(step.operand), "requires_grad", False))
         is_learned = bias.is_learned or other.is_learned
         if making.kind == "fill":
             hidden = self._read(step.condition, step.node).bool()
             hidden = hidden if step.fills_at else ~hidden
-            sides = [dataclasses.replace(x, dropped=hidden if x.dropped is None else x.dropped | hidden) for x in bias.sides]
+            sides = [
+                dataclasses.replace(x, dropped=hidden if x.dropped is None else x.dropped | hidden) for x in bias.sides
+            ]
             rest = hidden.new_zeros((), dtype=dtype) if bias.rest is None else bias.rest.to(dtype)
             return Bias(sides, torch.where(hidden, 0 if other.rest is None else other.rest, rest), is_learned)
         other = other if step.weight == 1 else self._scaled(other, "mul", step.weight)
@@ -122,7 +123,8 @@ class Splitter:
             return values or None
         if isinstance(values, Tensor) and values.device == example(step.node).device:
             return term.to(dtype) if step.kind == "fill" or not values.is_floating_point() else term
-        return self._call(torch.zeros, (), dtype=dtype, device=example(step.node).device) + term
+        options = {"dtype": dtype, "device": example(step.node).device}
+        return self.tracer.create_proxy("call_function", torch.zeros, ((),), options) + term
 
     def _scaled(self, bias: Bias, kind: str, by: Any) -> Bias:
         apply = operator.mul if kind == "mul" else operator.truediv
@@ -131,7 +133,7 @@ class Splitter:
             if isinstance(by, int | float) and by != 0:
                 return dataclasses.replace(side, scale=apply(side.scale, by))
             factor = side.first.new_ones((), dtype=torch.float32) if side.factor is None else side.factor
-            return dataclasses.replace(side, factor=apply(factor, by.float() if isinstance(example(getattr(by, "node", None)), Tensor) else by))
+            return dataclasses.replace(side, factor=apply(factor, by))
 
         return Bias(list(map(scaled, bias.sides)), None if bias.rest is None else apply(bias.rest, by), bias.is_learned)
 
@@ -151,12 +153,15 @@ class Splitter:
             return bias
         before, after, matrix = self._sizes(source[:-2]), self._sizes(shape[:-2]), self._sizes(shape[-2:])
         bias = self._with_scores(bias, lambda x: x.expand(*before, *matrix).reshape(*after, *matrix))
-        sides = [_with_lines(side, lambda x: x.expand(*before, -1, -1).reshape(*after, x.size(-2), x.size(-1))) for side in bias.sides]
+        sides = [
+            _with_lines(side, lambda x: x.expand(*before, -1, -1).reshape(*after, x.size(-2), x.size(-1)))
+            for side in bias.sides
+        ]
         return dataclasses.replace(bias, sides=sides)
 
     def _product(self, product: Contraction) -> Side:
         first, second = product.operands
-        *leading, row, column = product.letters
+        leading, row, column = product.letters[:-2], product.letters[-2], product.letters[-1]
         own, other = (row, column) if row in first.letters else (column, row)
 
         def lines_of(operand: Lines, letter: str) -> Any:
@@ -172,7 +177,9 @@ class Splitter:
             lines: Any = F.embedding(index, table, argument(second.look_up, 2, "padding_idx"))
         else:
             lines = table.float()[index]
-        return Side(BY_QUERY if own == row else BY_KEY, lines_of(first, own), lines.to(self.dtype)[(None,) * len(leading)])
+        return Side(
+            BY_QUERY if own == row else BY_KEY, lines_of(first, own), lines.to(self.dtype)[(None,) * len(leading)]
+        )
 
     def _padded(self, side: Side, making: Making) -> Side:
         return dataclasses.replace(side, second=F.pad(side.second, (0, 0, *self._sizes(making.detail))))
@@ -190,12 +197,16 @@ class Splitter:
             F.pad(side.second.narrow(-2, first, within), (0, 0, 0, beyond)),
             F.pad(side.second.narrow(-2, 0, beyond), (0, 0, within, 0)),
         )
-        return dataclasses.replace(side, kind=BY_QUERY, first=torch.cat([side.first, following], -1), second=torch.cat(tables, -1))
+        return dataclasses.replace(
+            side, kind=BY_QUERY, first=torch.cat([side.first, following], -1), second=torch.cat(tables, -1)
+        )
 
     def _gathered(self, side: Side, making: Making) -> Side:
         index = by_distance(self._read(making.detail, making.node), example(making.node).dim())
         # Many distances may share a line, whose gradient then has many summands.
-        return dataclasses.replace(side, kind=BY_QUERY, second=side.second.float().index_select(-2, index).to(self.dtype))
+        return dataclasses.replace(
+            side, kind=BY_QUERY, second=side.second.float().index_select(-2, index).to(self.dtype)
+        )
 
     def _read(self, operand: Any, step: Node) -> Any:
         """As the step did, which may be long before the attention or its backward pass."""
@@ -210,5 +221,5 @@ class Splitter:
     def _sizes(self, sizes: Any) -> list[Any]:
         return [size_proxy(size, self.reader.graph, self._proxy) for size in sizes]
 
-    def _call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        return self.mask.tracer.create_proxy("call_function", function, args, kwargs)
+    def _proxy(self, node: Node) -> Any:
+        return Proxy(node, self.tracer)

@@ -152,7 +152,9 @@ def match(last: Node) -> Attention | None:
         if sinks or normaliser or not steps or not all(_zeroes_what_is_hidden(x, steps[-1]) for x in zeroings):
             return None
         steps[-1] = replace(steps[-1], operand=-math.inf)
-    attention = Attention(scores, steps, sinks, sum(dropouts), mixing.right, nodes + path, maxima, normaliser, bool(zeroings))
+    attention = Attention(
+        scores, steps, sinks, sum(dropouts), mixing.right, nodes + path, maxima, normaliser, bool(zeroings)
+    )
     is_plain = _is_read_by_nothing_else(attention) and not reads_reshaped(attention.nodes)
     return attention if is_plain and _has_plain_shapes(attention, path[1:]) else None
 

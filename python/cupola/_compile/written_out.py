@@ -59,7 +59,9 @@ LEAST_GAIN = 1 / 64  # backend/fallback/attention.h explains gains.
 def fuse_attention(module: GraphModule, settings: _C.Options) -> None:
     for part in graphs_in(module):
         put_batches_first(part)
-        found = [node for node in part.graph.nodes if cannot_be_left(match(node), settings) or returns_unread_weights(node)]
+        found = [
+            node for node in part.graph.nodes if cannot_be_left(match(node), settings) or returns_unread_weights(node)
+        ]
         if not found or differentiates_itself(module):
             continue
         for last in found:

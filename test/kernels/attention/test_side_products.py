@@ -22,7 +22,9 @@ def _our_kernels(monkeypatch):
 
 def operands(device="cpu", dtype=torch.float32, queries=150, keys=150, width=16, batch=BATCH, heads=HEADS):
     """The last has a line for each distance, for all sequences."""
-    shapes = [(batch, length, heads, width) for length in (queries, keys, keys)] + [(1, queries + keys - 1, heads, width)]
+    shapes = [(batch, length, heads, width) for length in (queries, keys, keys)] + [
+        (1, queries + keys - 1, heads, width)
+    ]
     return [torch.randn(shape).mul(width**-0.25).to(device, dtype).transpose(1, 2) for shape in shapes]
 
 
@@ -39,7 +41,9 @@ def conformer(q, k, v, p):
 
 
 def parakeet(q, k, v, p):
-    return F.scaled_dot_product_attention(q, k, v, (relative(q, k, p) / 2).masked_fill_(distances(q, k) > 20, -math.inf))
+    return F.scaled_dot_product_attention(
+        q, k, v, (relative(q, k, p) / 2).masked_fill_(distances(q, k) > 20, -math.inf)
+    )
 
 
 def joins_zeros(q, k, v, p):
@@ -202,9 +206,7 @@ def test_dynamic_batches_and_lengths(form, where):
         for batch, queries, keys in (5, 131, 150), (2, 9, 80), (4, 200, 201):
             arguments = operands(device, queries=queries, keys=keys, batch=batch)
             assert_gradients_near(ours, form, arguments, 1e-5)
-        for x in arguments:
-            torch._dynamo.maybe_mark_dynamic(x, 2)
-        assert_only_lines_are_stored(form, arguments)
+        assert_only_lines_are_stored(form, arguments, dynamic=True)
 
 
 @pytest.mark.parametrize("where", ["cpu", GPU])
@@ -332,7 +334,9 @@ NEAR_MISSES = {
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_near_misses_keep_eagers_results(name):
-    check(with_bias(NEAR_MISSES[name]), [x.requires_grad_() for x in operands(queries=12, keys=12)], rtol=1e-4, atol=1e-4)
+    check(
+        with_bias(NEAR_MISSES[name]), [x.requires_grad_() for x in operands(queries=12, keys=12)], rtol=1e-4, atol=1e-4
+    )
 
 
 def encoders():
