@@ -21,6 +21,8 @@ SCORES = BATCH * HEADS * PAIRS
 def _small_strips(monkeypatch):
     monkeypatch.setenv("CUPOLA_STRIP_SIZE", "1")
     monkeypatch.setenv("CUPOLA_ATTENTION", "cupola")
+    # As for a product that no kernel can take.
+    monkeypatch.setattr(cupola._C, "takes_side_products", lambda *arguments: False)
 
 
 def shifted(products):
