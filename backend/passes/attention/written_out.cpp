@@ -213,6 +213,9 @@ class Matcher {
     const int other = 1 - side;
     if (other < 0) return std::nullopt;
     if (op == "aten::add.Tensor" || (op == "aten::sub.Tensor" && side == 0)) {
+      // Zero stands for a bias that a model leaves out. Then the step is as a scale by its `alpha`, which is one.
+      if (constant_of(call.call.arguments.at(other)) == 0)
+        return only_if(constant_of(call.call.arguments.at(2)) == 1, {Kind::Scale, &call, 2});
       // Eager subtracts no bools.
       if (op == "aten::sub.Tensor" && fits(call, 1) && uses_.argument(call, 1)->dtype() == DType::Bool)
         return std::nullopt;
