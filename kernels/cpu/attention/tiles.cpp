@@ -147,7 +147,7 @@ void AttentionTiles::for_each_run(bool is_plain_too, const std::function<void(co
 }
 
 std::string AttentionTiles::slot_of(const ScoreRun& run) const {
-  const std::string slot = run.body.vector(run.is_mixed ? kernel.masked : kernel.score);
+  std::string slot = run.body.vector(run.is_mixed ? kernel.masked : kernel.score);
   if (run.body.points().count.empty()) return slot;
   return fmt::format("hidden_from({}, count{})", slot, kernel.is_weighted() ? ", 0" : "");
 }
