@@ -1,7 +1,9 @@
 // Removes the copies that repeat the heads of keys and values for grouped-query attention. For a call that needs
 // gradients, python/cupola/_compile/attention_calls.py does so before autograd.
+#include "backend/fallback/attention.h"
 #include "backend/passes/attention/library.h"
 #include "backend/passes/attention/repeated_heads.h"
+#include "ir/trace/builtins.h"
 
 namespace cupola::passes {
 namespace {
@@ -22,6 +24,9 @@ std::optional<GroupedAttention> grouped_attention(const Uses& uses, const TraceC
   const std::optional<Tensor> result = uses.result(call);
   if (!query || !result || query->rank() != 4) return std::nullopt;
   // Nothing but the repetition may make the heads match.
+  // The kernels take no groups beside side products.
+  if (call.call.op == builtins::kAttention && !references_in(call.call.arguments.at(whole_attention::kSides)).empty())
+    return std::nullopt;
   const auto repeated = [&](int position) -> std::optional<RepeatedHeads> {
     const std::optional<Tensor> x = uses.argument(call, position);
     const bool matches = x && x->rank() == 4 && x->size(0) == query->size(0) && x->size(1) == query->size(1);

@@ -27,7 +27,7 @@ from cupola._compile.dynamo_graph import (
 )
 from cupola._compile.fx_edits import hint_of
 from cupola._compile.shifts import shift_to
-from cupola._compile.written_forms import as_read, fits_dtype, kind_of, readings_of
+from cupola._compile.written_forms import Step, as_read, fits_dtype, kind_of, readings_of
 from cupola._torch_compat import FakeTensor, memory_of
 
 MOST_STEPS = 24
@@ -146,6 +146,8 @@ class Finder:
             yield made("gather", node.args[0], argument(node, 2, "index"))
         if kind := _rearrangement_at(node):
             yield made(kind, node.args[0])
+        if name_of(node) == "neg":
+            yield made("mul", node.args[0], Step("mul", node, -1))
         for source, step in readings_of(node) if kind_of(node) else ():
             if not step or not _is_linear(step, source):
                 continue

@@ -74,12 +74,16 @@ def _words_of(node: Any) -> list[str] | None:
     if not (is_einsum or kind_of(node) == "matmul") or node.kwargs or len(node.args) != 2 + is_einsum:
         return None
     equation = node.args[0] if is_einsum else "...id,...dj->...ij"
-    ranks = [example(x).dim() for x in (*node.args[-2:], node)]
+    ranks = [getattr(example(x), "ndim", 0) for x in (*node.args[-2:], node)]
     if not isinstance(equation, str) or "->" not in equation or min(ranks) < 2:
         return None
     words = equation.replace(" ", "").replace("->", ",").split(",")
+    # An ellipsis stands for axes that are lined up from the last.
     spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
-    return [word.replace("...", spare[: rank + 3 - len(word)][::-1]) for word, rank in zip(words, ranks, strict=True)]
+    return [
+        word.replace("...", spare[: rank - len(word.replace("...", ""))][::-1])
+        for word, rank in zip(words, ranks, strict=True)
+    ]
 
 
 def _permutation_at(node: Node) -> list[int] | None:

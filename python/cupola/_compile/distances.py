@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from cupola._compile.dynamo_graph import example, has_shape, is_torchs_or_transpose, name_of
+from cupola._compile.dynamo_graph import example, has_shape, is_torchs_or_transpose, is_updated, name_of
 from cupola._compile.written_forms import kind_of
-from cupola._torch_compat import memory_of, was_updated
+from cupola._torch_compat import memory_of
 
 Move = tuple[int, ...]  # How far each coordinate goes.
 
@@ -42,6 +42,13 @@ def _repeats(values: Tensor, axis: int) -> bool:
     return bool(statically_known_true(values.shape[axis] == 1) or statically_known_true(values.stride(axis) == 0))
 
 
+def _viewed_by(node: Node) -> Node | None:
+    operands = node.all_input_nodes[:1]
+    if operands and operands[0].target is torch.meshgrid:
+        operands = operands[0].all_input_nodes
+    return next((x for x in operands if memory_of(example(x)) == memory_of(example(node))), None)
+
+
 def _is_pointwise(node: Node) -> bool:
     packet = getattr(torch.ops.aten, name_of(node), None)
     overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
@@ -60,19 +67,27 @@ class Growths:
         move = tuple(0 if _repeats(values, axis) else step for axis, step in enumerate(move))
         if not any(move):
             return 0
-        if not is_torchs_or_transpose(node) or was_updated(values):
+        if not is_torchs_or_transpose(node) or is_updated(node):
             return None
         if name_of(node) in CONSTANTS:
             return 0
         if name_of(node) == "arange":
             step = node.args[2] if len(node.args) > 2 else node.kwargs.get("step", 1)
             return move[0] * step if isinstance(step, int) and values.dtype in WIDE_INTEGERS else None
-        if node.args and memory_of(example(node.args[0])) == memory_of(values):
-            return self._of_view(node, move)
+        if (source := _viewed_by(node)) is not None:
+            return self._of_view(node, source, move)
+        if name_of(node) == "repeat":
+            return self._of_repetition(node, move)
         return self._of_pointwise(node, move) if _is_pointwise(node) else None
 
-    def _of_view(self, node: Node, move: Move) -> int | None:
+    def _of_repetition(self, node: Node, move: Move) -> int | None:
+        """If it only broadcasts."""
         source: Any = node.args[0]
+        sizes = zip(reversed(example(source).shape), reversed(example(node).shape), strict=False)
+        broadcasts = all(has_shape([own], [1]) or has_shape([own], [size]) for own, size in sizes)
+        return self.of(source, move[len(move) - example(source).dim() :]) if broadcasts else None
+
+    def _of_view(self, node: Node, source: Node, move: Move) -> int | None:
         values, whole = example(node), example(source)
         inner = [0] * whole.dim()
         for axis in (axis for axis, step in enumerate(move) if step):

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.node import map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
-from cupola._torch_compat import FakeTensorMode, log_usage, memory_of, was_updated
+from cupola._torch_compat import FakeTensorMode, data_of, log_usage, memory_of, was_updated
 from cupola._torch_compat.symbolic import PythonReferenceAnalysis, sympy_interp
 
 FUNCTIONAL = {"torch.nn.functional", "torch._C._nn"}
@@ -92,12 +92,18 @@ def under_autocast(module: GraphModule, device_type: str, is_enabled: bool) -> I
                 yield from under_autocast(part, device_type, nesting[-1])
 
 
+def is_updated(node: Node) -> bool:
+    """In place, by the graph. An update through `data` leaves no trace in the tensor's version."""
+    aliases = node.graph.find_nodes(op="call_function", target=data_of)
+    return was_updated(example(node)) or any(memory_of(example(x.args[0])) == memory_of(example(node)) for x in aliases)
+
+
 def may_be_updated(node: Node) -> bool:
     """In place, by the graph or by its caller. As in saved_tensors.py, an argument that gets a gradient is too dear to
     copy for a caller that might, for whom autograd raises."""
     arguments = (x for x in node.graph.find_nodes(op="placeholder") if not getattr(example(x), "requires_grad", False))
     exposed = [*arguments, *node.graph.output_node().all_input_nodes]
-    return was_updated(example(node)) or memory_of(example(node)) in {memory_of(example(x)) for x in exposed}
+    return is_updated(node) or memory_of(example(node)) in {memory_of(example(x)) for x in exposed}
 
 
 def calls_of(module: GraphModule, name: str) -> list[Node]:
@@ -209,9 +215,13 @@ def is_torchs_or_transpose(node: Node) -> bool:
     return is_torchs(node) or node.target in TRANSPOSES or (node.target is getattr and node.args[1] in ("T", "mT"))
 
 
+def _works_on_sizes(node: Node) -> bool:
+    return all(isinstance(example(x), torch.SymInt | torch.SymFloat) for x in (node, *node.all_input_nodes))
+
+
 def may_write(node: Node) -> bool:
     """Whether it may change a tensor, or a mode such as autocast."""
-    if not node.op.startswith("call") or node.target in ONLY_READ:
+    if not node.op.startswith("call") or node.target in ONLY_READ or _works_on_sizes(node):
         return False
     name = re.sub(r"^__(.*)__$", r"\1", name_of(node))
     is_assignment = name == "setitem" or (name.startswith("i") and hasattr(operator, f"__{name[1:]}__"))

@@ -5,47 +5,55 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from cupola._compile.dynamo_graph import example, inserting_before
+from cupola._compile.dynamo_graph import add_examples, example, has_shape, inserting_before, reads_reshaped, replace_by
 from cupola._compile.written_forms import kind_of
 
 
 def put_batches_first(module: GraphModule) -> None:
-    """In graphs that may hold attention. An einsum permutes in the same way, so its result keeps its strides."""
+    """In graphs that may hold attention."""
     einsums = module.graph.find_nodes(op="call_function", target=torch.einsum)
     if not einsums or not any(kind_of(node) == "softmax" for node in module.graph.nodes):
         return
     for node in (x for x in einsums if kind_of(x) and len(x.args) == 3 and isinstance(x.args[0], str)):
-        words = str(node.args[0]).replace(" ", "").replace("->", ",").split(",")
-        if (wanted := _with_batch_first(words)) and wanted != words:
-            _rewrite(node, words, wanted)
+        *operands, result = words = str(node.args[0]).replace(" ", "").replace("->", ",").split(",")
+        if _is_batch_of_matrices(words) and not reads_reshaped([node, *node.users]):
+            _rewrite(node, list(zip(node.args[1:], operands, strict=True)), result)
     module.recompile()
 
 
-def _with_batch_first(words: list[str]) -> list[str] | None:
+def _is_batch_of_matrices(words: list[str]) -> bool:
     if len(words) != 3 or not all(word.isalpha() and len({*word}) == len(word) == len(words[0]) for word in words):
-        return None
-    left, right, result = words
-    batch = "".join(x for x in result if x in left and x in right)
-    summed, rows, columns = {*left} - {*result}, {*left} - {*right}, {*right} - {*left}
-    if not batch or len(summed) != 1 or len(rows) != 1 or len(columns) != 1 or not summed < {*right}:
-        return None
-    row, column = min(rows), min(columns)
-    return [batch + row + min(summed), batch + "".join(x for x in right if x not in batch), batch + row + column]
+        return False
+    left, right, result = map(set, words)
+    return len(result) > 2 and len(left & right & result) == len(result) - 2 and len(left & right) == len(result) - 1
 
 
-def _rewrite(node: Node, words: list[str], wanted: list[str]) -> None:
-    def permuted(x: Any, given: str, letters: str, before: Node) -> Any:
-        if given == letters:
-            return x
-        with inserting_before(before) as proxy:
-            view = proxy(x).permute(*map(given.index, letters)).node
-        view.meta["example_value"] = example(x).permute(*map(given.index, letters))
-        return view
+def _rewrite(node: Node, operands: list[tuple[Any, str]], result: str) -> None:
+    batch = "".join(letter for letter in result if all(letter in word for _, word in operands))
+    row, column = (letter for letter in result if letter not in batch)
+    ordered = sorted(operands, key=lambda operand: row not in operand[1])
+    (summed,) = {*operands[0][1]} - {*result}
+    words = batch + row + summed, batch + "".join(x for x in ordered[1][1] if x not in batch), batch + row + column
+    if words == (*(word for _, word in operands), result):
+        return
 
-    operands = [
-        permuted(x, given, letters, node) for x, given, letters in zip(node.args[1:], words, wanted, strict=False)
-    ]
-    node.args = f"{wanted[0]},{wanted[1]}->{wanted[2]}", *operands
-    node.meta["example_value"] = example(node).permute(*map(words[2].index, wanted[2]))
-    if (result := permuted(node, wanted[2], words[2], node.next)) is not node:
-        node.replace_all_uses_with(result, delete_user_cb=lambda user: user is not result)
+    def permuted(x: Any, given: str, wanted: str) -> Any:
+        return x if given == wanted else x.permute(*map(given.index, wanted))
+
+    with inserting_before(node) as proxy:
+        factors = (permuted(proxy(x), given, wanted) for (x, given), wanted in zip(ordered, words, strict=False))
+        product: Any = torch.einsum("{},{}->{}".format(*words), *factors)
+        replacement = permuted(product, words[2], result)
+    values = example(node)
+    # Under autocast the operands may have other dtypes.
+    for operand in product.node.all_input_nodes:
+        add_examples(operand, values.fake_mode)
+    with values.fake_mode:
+        own = torch.einsum(product.node.args[0], *(example(x).to(values.dtype) for x in product.node.args[1:]))
+    product.node.meta["example_value"] = permuted(values, result, words[2])
+    # What follows may view the result in a way that only its own strides allow.
+    if has_shape(own.stride(), example(product.node).stride()):
+        replace_by(node, replacement)
+    else:
+        for unused in dict.fromkeys([replacement.node, product.node]):
+            node.graph.erase_node(unused)

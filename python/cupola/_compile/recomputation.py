@@ -29,6 +29,7 @@ UNROLLED = aten.sum, aten.mean, aten.any, aten.all, aten.amax, aten.amin, aten.l
 MOST_UNROLLED = 8
 UPDATES = aten.slice_scatter.default, aten.select_scatter.default, aten.fill.Tensor, aten.fill.Scalar, aten.copy.default
 MOST_INLINED = 400
+CONSTANTS = aten.full.default, aten.new_full.default, aten.new_zeros.default  # Saved, each would cost a load.
 
 
 def recompute_unpacked_weights(graph: Graph) -> None:
@@ -45,19 +46,14 @@ def recompute_unpacked_weights(graph: Graph) -> None:
 
 def recompute_masks(graph: Graph, saved: SavedTensors | None) -> None:
     """It also saves attention's mask, though that is computed inside the kernel from far less."""
-    for call in graph.find_nodes(op="call_function", target=whole_attention.BACKWARD):
+    passes = whole_attention.BACKWARD, whole_attention.SIDE_GRADIENT
+    for call in (x for op in passes for x in graph.find_nodes(op="call_function", target=op)):
         arguments: Any = call.args
         scores = hint_of(example(arguments[0]).shape[2] * example(arguments[1]).shape[2])
-        places, factors, _ = arguments[whole_attention.WANTED_SUMS]
-        for mask in filter(None, (*(arguments[k] for k in whole_attention.MASKS), *places, *factors)):
+        for mask in whole_attention.masks_of(call):
             recompute_mask(graph, mask, scores, saved)
-        sides, count = arguments[whole_attention.SIDES], whole_attention.TENSORS_IN_SIDE
-        for mask in (*sides[2::count], *sides[3::count]):
-            recompute_mask(graph, mask, scores, saved)
-            recompute(
-                graph,
-                {mask} if mask.target in (aten.full.default, aten.new_full.default, aten.new_zeros.default) else set(),
-            )
+            if mask.target in CONSTANTS:
+                recompute(graph, {mask})
 
 
 def recompute_mask(

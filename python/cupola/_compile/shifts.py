@@ -28,37 +28,38 @@ def shift_to(node: Node) -> Shift | None:
     nodes = [node] if _takes_first_columns(node) else []
     view: Any = as_read(node.args[0], node) if nodes else node
     row_stride, column_stride = example(view).stride()[-2:]
-    if not _is_view(view) or not _hold(column_stride == 1):
+    found = _source_of(view, leading, nodes) if _is_view(view) and _hold(column_stride == 1) else None
+    if found is None or example(found[0]).dim() < 2:
         return None
-    offset: Any = 0
-    matrices = math.prod(leading)
-    while True:
-        whole = view
-        while _is_view(whole):
-            nodes.append(whole)
-            whole = as_read(whole.args[0], whole)
-        if not _has_matrices_of(example(view), example(whole), len(leading)):
-            return None
-        offset += example(view).storage_offset() - example(whole).storage_offset()
-        if step_of(whole) not in ("reshape", "flatten", "contiguous", "clone"):
-            break
+    source, offset = found
+    *matrices, source_rows, pitch = example(source).shape
+    first = offset - (rows - 1)
+    if not _hold(row_stride == pitch - 1, source_rows == rows, math.prod(matrices) == math.prod(leading)):
+        return None
+    stays_inside = _hold(first >= 0, first + columns <= pitch, offset + columns <= 2 * pitch)
+    return Shift(source, first, not _hold(offset + columns <= pitch), nodes) if stays_inside else None
+
+
+def _source_of(view: Node, leading: list[Any], nodes: list[Node]) -> tuple[Node, Any] | None:
+    """Behind views and copies, which it adds to `nodes`. Also where the view starts in each matrix of that."""
+    whole = view
+    while _is_view(whole):
         nodes.append(whole)
-        view = as_read(whole.args[0], whole)
-        if not _is_view(view):
-            whole = view
-            break
-        part = example(view).shape[: len(leading)]
-        if not _hold(math.prod(part) == matrices) or not example(view)[(0,) * len(part)].is_contiguous():
-            return None
-    source = example(whole)
-    if source.dim() < 2 or not _hold(row_stride == source.shape[-1] - 1, source.shape[-2] == rows):
+        whole = as_read(whole.args[0], whole)
+    if not _has_matrices_of(example(view), example(whole), len(leading)):
         return None
-    first, pitch = offset - (rows - 1), source.shape[-1]
-    if not _hold(
-        math.prod(source.shape[:-2]) == matrices, first >= 0, first + columns <= pitch, offset + columns <= 2 * pitch
-    ):
-        return None
-    return Shift(whole, first, not _hold(offset + columns <= pitch), nodes)
+    offset = example(view).storage_offset() - example(whole).storage_offset()
+    if step_of(whole) not in ("reshape", "flatten", "contiguous", "clone"):
+        return whole, offset
+    nodes.append(whole)
+    copied = as_read(whole.args[0], whole)
+    if not _is_view(copied):
+        return copied, offset
+    # The copy must take one run of elements from each matrix.
+    has_matrices = _hold(math.prod(example(copied).shape[: len(leading)]) == math.prod(leading))
+    is_run = has_matrices and example(copied)[(0,) * len(leading)].is_contiguous()
+    found = _source_of(copied, leading, nodes) if is_run else None
+    return found and (found[0], found[1] + offset)
 
 
 def _hold(*facts: Any) -> bool:

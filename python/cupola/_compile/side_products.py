@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node, Proxy
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
 from cupola import _C
@@ -29,8 +30,13 @@ from cupola._compile.dynamo_graph import (
 from cupola._compile.fx_edits import hint_of
 from cupola._compile.whole_attention import BY_KEY, BY_QUERY, DIRECT, Scoring, Side
 
+# The products of so few queries are smaller than the keys, and the kernels for decoding take no side products.
+MOST_DECODED = 8
+
 
 def side_products_in(bias: Any, settings: _C.Options, result: Tensor, key: Tensor, reader: Node) -> Making | None:
+    if statically_known_true(result.shape[-2] <= MOST_DECODED):
+        return None
     making = making_of(bias, result, key.shape[-2], reader)
     heads = result.device, result.dtype, hint_of(key.shape[-1]), hint_of(result.shape[-1])
     return making if making and _C.takes_side_products(settings, *heads, making.widths()) else None
@@ -211,7 +217,7 @@ class Splitter:
     def _read(self, operand: Any, step: Node) -> Any:
         """As the step did, which may be long before the attention or its backward pass."""
         is_exposed = isinstance(example(operand), Tensor) and may_be_updated(operand)
-        if not is_exposed or not (example(step).requires_grad or writes_between(step, self.reader)):
+        if not is_exposed or not (example(self.reader).requires_grad or writes_between(step, self.reader)):
             return map_arg(operand, self._proxy)
         with inserting_before(step) as proxy:
             copy = proxy(operand).clone().node

@@ -23,7 +23,7 @@ FORWARD, BACKWARD = torch.ops.cupola.attention.default, torch.ops.cupola.attenti
 SIDE_GRADIENT = torch.ops.cupola.side_gradient.default
 MASKS = 3, 4, 6  # With the gains, among the arguments of all three.
 SIDES = 12
-TENSORS_IN_SIDE = 4
+TENSORS_IN_SIDE, LINES_IN_SIDE = 4, 2
 DIRECT, BY_QUERY, BY_KEY = range(3)  # The kinds of side product.
 WANTED_SUMS = slice(19, 22)  # The places, the factors and the sizes, among the arguments of the second.
 VECTORS = 3  # Among its results.
@@ -96,6 +96,14 @@ def attend(result: Tensor, query: Any, key: Any, value: Any, scoring: Scoring) -
 
 def _for_each_head(shared: Any, query: Any) -> Any:
     return shared.unsqueeze(2).expand(-1, -1, query.size(1) // shared.size(1), -1, -1).flatten(1, 2)
+
+
+def masks_of(call: Node) -> list[Node]:
+    """Those arguments of a backward operator that its kernels read for each score."""
+    arguments: Any = call.args
+    places, factors, _ = arguments[WANTED_SUMS] if call.target is BACKWARD else ((), (), ())
+    of_sides = (x for k, x in enumerate(arguments[SIDES]) if k % TENSORS_IN_SIDE >= LINES_IN_SIDE)
+    return [x for x in (*(arguments[k] for k in MASKS), *places, *factors, *of_sides) if x is not None]
 
 
 def log_sum_exp_of(call: Any) -> Any:

@@ -201,8 +201,21 @@ def _fills_zeros(node: Any) -> bool:
 
 def _zeroes_what_is_hidden(zeroing: Node, step: Step) -> bool:
     is_hiding = step.kind == "fill" and isinstance(step.operand, int | float) and step.operand <= HIDING_FILL
-    is_same = step.fills_at and step.condition is zeroing.args[1]
+    is_same = step.fills_at and _are_equal(step.condition, zeroing.args[1])
     return is_hiding and is_same and has_shape(example(zeroing).shape, example(step.node).shape)
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    """One tensor, or the same view of it."""
+    if first is second or not (isinstance(first, Node) and isinstance(second, Node)):
+        return bool(first == second)
+    is_view = kind_of(first) == "view" or step_of(first) == "unsqueeze"
+    is_shared = memory_of(example(first)) == memory_of(example(second))
+    return (
+        is_view
+        and is_shared
+        and (first.target, first.args, first.kwargs) == (second.target, second.args, second.kwargs)
+    )
 
 
 def _scores_and_sinks(node: Any) -> Any:

@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from cupola import _C
+from cupola._compile.bias_products import making_of
 from cupola._compile.dynamo_graph import (
     argument,
     differentiates_itself,
@@ -68,7 +69,7 @@ def fuse_attention(module: GraphModule, settings: _C.Options) -> None:
             if returns_unread_weights(last):
                 ask_for_no_weights(last)
             # An earlier one's result may be among its operands.
-            elif (attention := match(last)) and can_wait(attention):
+            elif (attention := match(last)) and can_wait(attention) and zeroes_all_that_is_hidden(attention):
                 replace(attention, settings)
         part.recompile()
 
@@ -84,6 +85,17 @@ def cannot_be_left(attention: Attention | None, settings: _C.Options) -> bool:
 def adds_products(attention: Attention, settings: _C.Options) -> bool:
     heads = example(attention.nodes[0]), key_of(attention)
     return any(x.kind == "add" and side_products_in(x.operand, settings, *heads, x.node) for x in attention.steps)
+
+
+def zeroes_all_that_is_hidden(attention: Attention) -> bool:
+    """Where a further mask hides the rest of a row, the zeroed keys would have had weight. A product is no mask."""
+    result, keys = example(attention.nodes[0]), key_of(attention).shape[-2]
+
+    def is_product(step: Step) -> bool:
+        making = making_of(step.operand, result, keys, step.node) if step.kind == "add" else None
+        return making is not None and not any(each.kind in MASKING for each in making.walk())
+
+    return not attention.zeroes_hidden or all(is_product(x) for x in attention.steps[:-1] if x.kind in MASKING)
 
 
 def key_of(attention: Attention) -> torch.Tensor:

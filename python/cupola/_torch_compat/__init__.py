@@ -25,6 +25,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mod
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
 from torch.utils._pytree import _get_node_type as tree_node_type
 
+# What Dynamo makes of `x.data`.
+data_of = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 foreach_copy = torch._foreach_copy_
 log_usage = torch._C._log_api_usage_once  # Each module does so when it is made.
 

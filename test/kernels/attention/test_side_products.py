@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import transformers as hf
 from torch.utils.checkpoint import checkpoint
 
+import cupola
 from backend.passes.test_strip_attention import GPU, largest_write
 from kernels.attention.cases import added, assert_gradients_near, distances, placed, places, training
 from python.helpers import check, compiled
@@ -122,6 +123,12 @@ def espnet(q, k, v, p):
     return (q @ k.mT + relative(q, k, p)).masked_fill(hidden, -1e4).softmax(-1).masked_fill(hidden, 0.0) @ v
 
 
+def repeats_its_index(q, k, v, p):
+    rows, columns = torch.meshgrid(places(q), places(k), indexing="ij")
+    ids = (columns - rows + places(k).repeat(q.shape[2], 1) - places(q)[:, None]) // 2 + q.shape[2] - 1
+    return F.scaled_dot_product_attention(q, k, v, -gathered(q, p, ids))
+
+
 def two_products(q, k, v, p):
     scores = q @ k.mT + (q + p[:, :, :1])[..., :8] @ v[:, :1, :, :8].mT
     return scores.masked_fill(distances(q, k) > 0, -math.inf).softmax(-1) @ v
@@ -143,13 +150,15 @@ def grouped(q, k, v, p):
 FORMS = [
     *(conformer, parakeet, joins_zeros, wraps_around, transformer_xl, xlnet, zipformer, merges_its_heads),
     *(updates_its_bias, deberta, shaw, shaw_by_key, two_products, beside_a_learned_bias, capped_with_a_sink, grouped),
-    *(shaw_by_both, has_the_queries_as_its_batch, espnet),
+    *(shaw_by_both, has_the_queries_as_its_batch, espnet, repeats_its_index),
 ]
 
 
 def assert_only_lines_are_stored(form, arguments, **settings):
     q, k, *_ = arguments
     assert largest_write(form, arguments, **settings) < q.shape[0] * q.shape[1] * q.shape[2] * k.shape[2] / 2
+    steps = cupola.explain(form, arguments, backward=torch.is_grad_enabled(), **settings).steps
+    assert not any(step.name.startswith("cupola::") for step in steps)
 
 
 @pytest.mark.parametrize("where", ["cpu", GPU])
@@ -170,7 +179,7 @@ def test_forms(form, where):
         (parakeet, torch.bfloat16, 150, 150, 64),
         (deberta, torch.float16, 70, 133, 24),
         (two_products, torch.bfloat16, 129, 65, 16),
-        (transformer_xl, torch.float16, 5, 128, 20),
+        (transformer_xl, torch.float16, 10, 128, 20),
         (conformer, torch.bfloat16, 64, 64, 128),
         (deberta, torch.float32, 40, 90, 16),
         (shaw_by_key, torch.float32, 9, 70, 12),
@@ -313,7 +322,23 @@ def assigns_to_its_index(q, k, p):
     return gathered(q, p, ids)
 
 
+def assigns_to_its_data(q, k, p):
+    ids = distances(q, k).abs()
+    ids.data[3] = 0
+    return gathered(q, p, ids)
+
+
+def updates_the_data_of_an_operand(q, k, p):
+    scaled = q.detach() * 2
+    bias = relative(scaled, k, p.detach())
+    scaled.data.mul_(3)
+    return bias + p.sum()
+
+
 NEAR_MISSES = {
+    "assigns_to_its_data": assigns_to_its_data,
+    "updates_the_data_of_an_operand": updates_the_data_of_an_operand,
+    "is_an_einsum_of_lists": lambda q, k, p: torch.einsum(relative(q, k, p), [0, 1, 2, 3], [0, 1, 3, 2]),
     "updates_the_product": updates_the_product,
     "updates_a_mask_afterwards": updates_a_mask_afterwards,
     "scales_without_gradients": scales_without_gradients,
@@ -337,6 +362,16 @@ def test_near_misses_keep_eagers_results(name):
     check(
         with_bias(NEAR_MISSES[name]), [x.requires_grad_() for x in operands(queries=12, keys=12)], rtol=1e-4, atol=1e-4
     )
+
+
+def test_an_operand_that_eager_does_not_save_may_be_updated():
+    def program(q, k, v, p):
+        frozen = q.detach() * 2
+        result = F.scaled_dot_product_attention(q, k, v, relative(frozen, k, p))
+        return result + frozen.mul_(2)
+
+    *learned, p = operands(queries=12, keys=12)
+    check(program, [*(x.requires_grad_() for x in learned), p], rtol=1e-4, atol=1e-4)
 
 
 def encoders():

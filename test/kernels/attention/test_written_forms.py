@@ -139,12 +139,16 @@ def zeroes_hidden_weights(q, k, v, p):
 
 def zeroes_nan_weights(q, k, v, p):
     hidden = ~seen(q, k)
-    return (q @ k.mT + slopes(q, k)).masked_fill(hidden, -math.inf).softmax(-1).masked_fill(hidden, 0) @ v * p[0]
+    return (
+        (q @ k.mT).masked_fill(hidden.unsqueeze(0), -math.inf).softmax(-1).masked_fill(hidden.unsqueeze(0), 0)
+        @ v
+        * p[0]
+    )
 
 
 def has_its_heads_inside(q, k, v, p):
-    scores = torch.einsum("bqhd,bkhd->bhqk", q.transpose(1, 2), k.transpose(1, 2)) + lowest(q, k)
-    return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v.transpose(1, 2)) * p[0]
+    scores = torch.einsum("bkhd,bqhd->bhqk", k.transpose(1, 2), q.transpose(1, 2)) * p[0] + lowest(q, k)
+    return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v.transpose(1, 2))
 
 
 def has_its_positions_first(q, k, v, p):
@@ -196,6 +200,15 @@ def test_with_dynamic_sizes(form):
             assert_as_eager(form, (*sizes.operands("cpu"), torch.randn(2)), dynamic=True)
 
 
+def test_a_scale_by_a_dynamic_width_does_not_stop_it():
+    def program(q, k, v):
+        return (q @ k.mT / math.sqrt(q.size(-1)) + slopes(q, k)).softmax(-1) @ v
+
+    operands = [x.requires_grad_() for x in SIZES.operands("cpu")]
+    assert_as_eager(program, operands, dynamic=True)
+    assert "attention" in {x.kind for x in cupola.explain(program, operands, dynamic=True, backward=True).kernels}
+
+
 def updates_a_scaled_mask(q, k, v, p):
     bias = slopes(q, k)
     result = ((q @ k.mT + bias) * p[0]).softmax(-1) @ v
@@ -225,6 +238,22 @@ def zeroes_other_weights(q, k, v, p):
 def zeroes_weights_that_count(q, k, v, p):
     hidden = seen(q, k)
     return (q @ k.mT).masked_fill(hidden, -1).softmax(-1).masked_fill(hidden, 0) @ v * p[0]
+
+
+def zeroes_one_of_two_masks(q, k, v, p):
+    hidden = distances(q, k) <= 0
+    scores = (q @ k.mT).masked_fill(~hidden, LOWEST).masked_fill(hidden, LOWEST)
+    return scores.softmax(-1).masked_fill(hidden, 0) @ v * p[0]
+
+
+def reads_an_einsum_by_its_strides(q, k, v, p):
+    scores = torch.einsum("bjhd,bihd->bhij", k.transpose(1, 2), q.transpose(1, 2))
+    return scores.as_strided((5, 7), (9, 1)).softmax(-1) * p[0] + v.sum()
+
+
+def reshapes_an_einsum_in_place(q, k, v, p):
+    scores = torch.einsum("bihd,bjhd->bhij", q.transpose(1, 2), k.transpose(1, 2))
+    return scores.unsqueeze_(0).softmax(-1) @ v * p[0]
 
 
 def has_one_value(q, k, v, p):
@@ -261,7 +290,8 @@ def maximum_of_another_shape(q, k, v, p):
 
 
 NEAR_MISSES = [updates_a_scaled_mask, widens_before_its_scale, ignores_its_dropout, ignores_a_learned_addend]
-NEAR_MISSES += [zeroes_other_weights, zeroes_weights_that_count]
+NEAR_MISSES += [zeroes_other_weights, zeroes_weights_that_count, zeroes_one_of_two_masks]
+NEAR_MISSES += [reads_an_einsum_by_its_strides, reshapes_an_einsum_in_place]
 NEAR_MISSES += [has_one_value, values_need_the_log_sum_exp, log_sum_exp_before_the_mask, log_sum_exp_of_columns]
 NEAR_MISSES += [scales_parts_of_rows, softmax_of_another_shape, maximum_of_another_shape]
 
