@@ -389,6 +389,8 @@ def test_the_encoders_of_transformers(name):
     def encode(x):
         return encoder(x.clone(), attention_mask=is_token)[0]
 
+    if name == "deberta" and not hasattr(torch.jit, "script"):
+        pytest.skip("transformers cannot import it without torch.jit.script")
     torch.manual_seed(0)
     encoder = encoders()[name]().eval()
     x = torch.randn(2, 200, 16, requires_grad=True)
